@@ -1,0 +1,3 @@
+from sparring._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,52 @@
+"""What a benchmark is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+Function = Callable[..., Tensor]
+Run = Callable[[], object]
+
+
+@dataclass
+class Peer:
+    """A PyTorch way to do the same job."""
+
+    name: str
+    function: Function
+    eager: bool = True  # False if only a compiler can keep its intermediate results out of memory
+    compilable: bool = True
+
+
+@dataclass
+class Workload:
+    ours: Function
+    drive: Callable[[Function], Run]  # binds a function to the data, and adds the derivatives that the case takes
+    check: Callable[[], None]  # raises AssertionError if our result is wrong
+    peers: list[Peer] = field(default_factory=list)
+
+
+@dataclass
+class Case:
+    name: str
+    shape: tuple[int, ...]
+    make: Callable[["Case"], Workload]  # called with the device as PyTorch's default
+    host_time: bool = False  # time the Python call instead of the work that it queues
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {'x'.join(map(str, self.shape))}"
+
+
+@dataclass
+class Result:
+    case: str
+    shape: str
+    microseconds: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def best_peer(self) -> str | None:
+        return min(self.peers, key=self.peers.__getitem__, default=None)

@@ -1,0 +1,138 @@
+"""The dense semiring cases: float32, shaped batch x M x K x N.
+
+A name is a semiring and a variant. `_spread` scales the scores by 15 and `_wide` by 100, `_masked` sets 95% of them to
+-inf, `_train` adds the backward pass, and `_second` also differentiates the sum of the squared gradients.
+"""
+
+from functools import partial
+from math import inf, prod
+
+import torch
+from torch import Tensor
+from torch.autograd import grad
+
+from sparring._bench.case import Case, Function, Peer, Run, Workload
+from sparring._matmul import SEMIRINGS, matmul
+
+_SHAPES = {
+    "cuda": {
+        "log": [
+            (8, 32, 32, 32),
+            (16384, 20, 20, 20),
+            (512, 128, 128, 128),
+            (8, 1024, 1024, 1024),
+            (1, 4096, 4096, 4096),
+            (1, 64, 4096, 4096),
+        ],
+        "log_spread": [(8, 1024, 1024, 1024)],
+        "log_wide": [(8, 1024, 1024, 1024)],
+        "log_masked": [(8, 1024, 1024, 1024)],
+        "log_train": [(16384, 20, 20, 20), (512, 128, 128, 128), (1, 4096, 4096, 4096)],
+        "log_second": [(512, 128, 128, 128)],
+        "max_plus": [(16384, 20, 20, 20), (512, 128, 128, 128), (1, 4096, 4096, 4096), (1, 64, 4096, 4096)],
+        "max_plus_train": [(1, 4096, 4096, 4096)],
+        "sample_train": [(512, 128, 128, 128)],
+    },
+    "cpu": {
+        "real": [(1, 1024, 1024, 1024)],
+        "log": [(1, 1024, 1024, 1024), (4096, 20, 20, 20), (65536, 3, 3, 3), (1, 1, 2048, 2048)],
+        "log_wide": [(32, 128, 128, 128)],
+        "log_train": [(1, 1024, 1024, 1024), (4096, 20, 20, 20)],
+        "max_plus": [(1, 1024, 1024, 1024), (4096, 20, 20, 20)],
+        "max_plus_train": [(32, 128, 128, 128)],
+    },
+}
+_SCALES = {"spread": 15, "wide": 100}
+# Eager PyTorch holds all M x K x N terms in memory, several times over.
+_MOST_EAGER_TERMS = 2**27
+
+
+def cases(device_type: str) -> list[Case]:
+    timed = [Case(name, shape, make) for name, shapes in _SHAPES[device_type].items() for shape in shapes]
+    return [*timed, Case("log_host_time", (2, 4, 4, 4), make, host_time=True)]
+
+
+def _shift_trick(a: Tensor, b: Tensor) -> Tensor:
+    rows, columns = a.detach().amax(-1, keepdim=True), b.detach().amax(-2, keepdim=True)
+    return torch.bmm((a - rows).exp(), (b - columns).exp()).log() + rows + columns
+
+
+def _broadcast_form(a: Tensor, b: Tensor, semiring: str) -> Tensor:
+    if semiring == "real":
+        return a @ b
+    terms = a.unsqueeze(-1) + b.unsqueeze(-3)
+    return terms.amax(-2) if semiring == "max_plus" else terms.logsumexp(-2)
+
+
+def _peers(semiring: str, variant: str, terms: int, on_cpu: bool) -> list[Peer]:
+    peers = []
+    fits = terms <= _MOST_EAGER_TERMS
+    has_shift_trick = semiring == "log" and variant != "wide"
+    if has_shift_trick:
+        peers.append(Peer("shift and bmm (inexact)", _shift_trick, compilable=variant not in ("second", "host_time")))
+    # A compiled backward pass holds every term too, and the shift trick is the faster peer for large log products.
+    if semiring in ("log", "max_plus") and (fits or not (has_shift_trick or variant == "train")):
+        form = partial(_broadcast_form, semiring=semiring)
+        peers.append(Peer("broadcast form", form, eager=fits, compilable=variant not in ("second", "host_time")))
+    if on_cpu and not variant and terms >= 2**30:
+        peers.append(Peer("torch.bmm (a plain GEMM)", torch.bmm, compilable=False))
+    return peers
+
+
+def _derivatives(function: Function, a: Tensor, b: Tensor, seed: Tensor, variant: str) -> tuple[Tensor, ...]:
+    """The result, and then the gradients of the highest order that the variant takes."""
+    a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
+    out = function(a, b)
+    gradients = grad(out, (a, b), seed, create_graph=variant == "second")
+    if variant == "second":
+        gradients = grad(gradients[0].square().sum() + gradients[1].square().sum(), (a, b))
+    return out.detach(), *gradients
+
+
+def _check(semiring: str, variant: str, a: Tensor, b: Tensor, seed: Tensor) -> None:
+    """Runs the whole problem, and compares a few rows of its first and last products with float64."""
+    ours, plain = partial(matmul, semiring=semiring), partial(_broadcast_form, semiring=semiring)
+    products, rows = torch.tensor([0, len(a) - 1]).unique(), torch.linspace(0, a.shape[1] - 1, 3).long().unique()
+    chosen = (products[:, None], rows)
+    some_a, some_b = a[chosen].double(), b[products].double()
+    tolerance = 1e-3 if semiring == "real" else 5e-5
+    torch.testing.assert_close(ours(a, b)[chosen].double(), plain(some_a, some_b), rtol=2e-6, atol=tolerance)
+    if variant not in ("train", "second"):
+        return
+
+    sparse_seed = torch.zeros_like(seed)
+    sparse_seed[chosen] = seed[chosen]
+    torch.manual_seed(1)
+    _, to_a, to_b = _derivatives(ours, a, b, sparse_seed, variant)
+    if semiring != "log":
+        torch.manual_seed(1)
+        indices = matmul(a, b, semiring, return_indices=True)[1][chosen]
+        plain = partial(_chosen_terms, indices=indices)
+    want = _derivatives(plain, some_a, some_b, seed[chosen].double(), variant)[1:]
+    torch.testing.assert_close((to_a[chosen].double(), to_b[products].double()), want, rtol=1e-3, atol=1e-3)
+
+
+def _chosen_terms(a: Tensor, b: Tensor, indices: Tensor) -> Tensor:
+    return a.gather(-1, indices) + b.gather(-2, indices)
+
+
+def make(case: Case) -> Workload:
+    semiring = next(name for name in SEMIRINGS if case.name.startswith(name))
+    variant = case.name[len(semiring) + 1 :]
+    batch, rows, depth, columns = case.shape
+    a, b = (torch.randn(batch, *sides) * _SCALES.get(variant, 1) for sides in [(rows, depth), (depth, columns)])
+    if variant == "masked":
+        a, b = (x.masked_fill(torch.rand_like(x) < 0.95, -inf) for x in (a, b))
+    seed = torch.randn(batch, rows, columns)
+
+    def drive(function: Function) -> Run:
+        if variant in ("train", "second"):
+            return partial(_derivatives, function, a, b, seed, variant)
+        return partial(function, a, b)
+
+    return Workload(
+        ours=partial(matmul, semiring=semiring),
+        drive=drive,
+        check=partial(_check, semiring, variant, a, b, seed),
+        peers=_peers(semiring, variant, prod(case.shape), a.is_cpu),
+    )

@@ -1,0 +1,67 @@
+"""Reduces `torch.matmul`'s broadcasting to one batch axis that both operands share.
+
+A batch axis that only `a` has joins its rows, and one that only `b` has joins its columns. So no operand is repeated,
+and the sum that gives a broadcast operand's gradient happens inside the product.
+"""
+
+from math import prod
+
+from torch import Tensor
+
+
+def _without_repeats(operand: Tensor, other: Tensor) -> Tensor:
+    """Undoes `expand` on the batch axes where `other` has the full size."""
+    for axis in range(operand.dim() - 2):
+        if operand.stride(axis) == 0 and operand.shape[axis] > 1 and other.shape[axis] == operand.shape[axis]:
+            operand = operand.narrow(axis, 0, 1)
+    return operand
+
+
+class Folded:
+    """`a` [batch, M, K] and `b` [batch, K, N], and the way back from their product's shape.
+
+    `tracked` says that derivatives may be taken, in which case each copy in an expanded operand has its own.
+    """
+
+    def __init__(self, a: Tensor, b: Tensor, tracked: bool) -> None:
+        shapes = a.shape, b.shape
+        self._vector_axes = [axis for axis, operand in [(-2, a), (-1, b)] if operand.dim() == 1]
+        if b.dim() == 1:
+            b = b[:, None]
+        rank = max(a.dim(), b.dim())
+        a, b = (x if x.dim() == rank else x[(None,) * (rank - x.dim())] for x in (a, b))
+        if not tracked:
+            a = _without_repeats(a, b)
+            b = _without_repeats(b, a)
+
+        shared, of_a, of_b = [], [], []
+        for axis in range(rank - 2):
+            if a.shape[axis] == b.shape[axis]:
+                shared.append(axis)
+            elif b.shape[axis] == 1:
+                of_a.append(axis)
+            elif a.shape[axis] == 1:
+                of_b.append(axis)
+            else:
+                raise ValueError(
+                    f"a and b: expected batch axes that broadcast, got the shapes {tuple(shapes[0])} and "
+                    f"{tuple(shapes[1])}"
+                )
+
+        batch = [a.shape[axis] for axis in shared]
+        rows = [a.shape[axis] for axis in (*of_a, -2)]
+        columns = [b.shape[axis] for axis in (*of_b, -1)]
+        depth = a.shape[-1]
+        if of_a or of_b:
+            a = a.permute(*shared, *of_b, *of_a, -2, -1)
+            b = b.permute(*shared, *of_a, -2, *of_b, -1)
+        self.a = a.reshape(prod(batch), prod(rows), depth)
+        self.b = b.reshape(prod(batch), depth, prod(columns))
+        self._sizes = (*batch, *rows, *columns)
+        self._order = [*shared, *of_a, rank - 2, *of_b, rank - 1]
+
+    def restore(self, result: Tensor) -> Tensor:
+        result = result.view(self._sizes)
+        if self._order != sorted(self._order):
+            result = result.permute([self._order.index(axis) for axis in range(len(self._order))]).contiguous()
+        return result.squeeze(self._vector_axes) if self._vector_axes else result

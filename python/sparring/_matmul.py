@@ -1,0 +1,115 @@
+"""`sparring.matmul`."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from sparring._broadcast import Folded
+from sparring._checks import check_alike, check_float_tensor, float32_under_autocast
+from sparring._operator import is_tracked
+from sparring._semiring_ops import SELECTIONS, Product, Traced, TracedProduct
+
+SEMIRINGS = ("log", *SELECTIONS, "sample", "real")
+
+
+@overload
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    semiring: str,
+    *,
+    return_indices: Literal[False] = False,
+    generator: torch.Generator | None = None,
+) -> Tensor: ...
+
+
+@overload
+def matmul(
+    a: Tensor, b: Tensor, semiring: str, *, return_indices: Literal[True], generator: torch.Generator | None = None
+) -> tuple[Tensor, Tensor]: ...
+
+
+def matmul(
+    a: Tensor, b: Tensor, semiring: str, *, return_indices: bool = False, generator: torch.Generator | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The matrix product of `a` and `b` in a semiring, with the shapes and broadcasting of `torch.matmul`.
+
+    ===========  ===================================  ===================================
+    semiring     out[i, j]                            gradient
+    ===========  ===================================  ===================================
+    "log"        logsumexp over k of a[i,k] + b[k,j]  softmax weights
+    "max_plus"   max over k of a[i,k] + b[k,j]        to the winning k
+    "min_plus"   min over k of a[i,k] + b[k,j]        to the winning k
+    "max_times"  max over k of a[i,k] * b[k,j]        to the winning k
+    "sample"     as "log"                             to one k drawn from the softmax
+    "real"       sum over k of a[i,k] * b[k,j]        the usual
+    ===========  ===================================  ===================================
+
+    With `return_indices`, also returns the winning or drawn k as int64: the lowest on a tie, and -1 where the result is
+    NaN or there is no term but the empty value. "sample" draws from `generator`, or from PyTorch's default one.
+    """
+    _check_options(semiring, return_indices, generator)
+    check_float_tensor("a", a)
+    check_float_tensor("b", b)
+    a, b = float32_under_autocast(a), float32_under_autocast(b)
+    check_alike(a, b)
+    _check_shapes(a.shape, b.shape)
+    if generator is not None and not a.is_meta and generator.device.type != a.device.type:
+        raise ValueError(f"generator: expected one for {a.device.type}, got one for {generator.device.type}")
+    return _multiply(a, b, semiring, bool(return_indices), generator)  # type: ignore[no-any-return]
+
+
+def _check_options(semiring: str, return_indices: bool, generator: object) -> None:
+    if semiring not in SEMIRINGS:
+        raise ValueError(f"semiring: expected one of {', '.join(SEMIRINGS)}, got {semiring!r}")
+    if return_indices and semiring in ("log", "real"):
+        raise ValueError(f"return_indices: expected the semiring {', '.join(SELECTIONS)} or sample, got {semiring!r}")
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator: expected a torch.Generator, got {type(generator).__name__}")
+
+
+def _check_shapes(a: torch.Size, b: torch.Size) -> None:
+    if len(a) == 0 or len(b) == 0:
+        raise ValueError(f"{'b' if len(a) else 'a'}: expected at least 1 axis, got a scalar")
+    rows = b[-2] if len(b) > 1 else b[0]
+    if a[-1] != rows:
+        raise ValueError(
+            f"b: expected {a[-1]} rows, one for each column of a, got {rows} (the shapes are {tuple(a)} and {tuple(b)})"
+        )
+
+
+def _allows_tf32(a: Tensor, semiring: str) -> bool:
+    return semiring == "real" and a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+# Dynamo must not look inside: whether derivatives are wanted is only known once the transforms around this have run.
+@torch.compiler.allow_in_graph
+def _multiply(
+    a: Tensor, b: Tensor, semiring: str, return_indices: bool, generator: torch.Generator | None
+) -> Tensor | tuple[Tensor, Tensor]:
+    tracked = is_tracked(a, b)
+    # A captured graph may be differentiated later, and a draw cannot be made up then.
+    needs_trace = return_indices or (
+        semiring != "real" and (tracked or (semiring == "sample" and torch.compiler.is_compiling()))
+    )
+    rank = a.dim()
+    if rank == 2 == b.dim() and not (tracked or needs_trace or torch.compiler.is_compiling()):
+        return Product.call_untracked(a, b, semiring, _allows_tf32(a, semiring))  # type: ignore[no-any-return]
+
+    folded = None
+    if not (rank == 3 == b.dim() and a.shape[0] == b.shape[0] and a.stride(0) != 0 and b.stride(0) != 0):
+        folded = Folded(a, b, tracked or torch.compiler.is_compiling())
+        a, b = folded.a, folded.b
+    if not needs_trace:
+        out: Tensor = (Product.call if tracked else Product.call_untracked)(a, b, semiring, _allows_tf32(a, semiring))
+        return folded.restore(out) if folded else out
+
+    seeds = None
+    if semiring == "sample":
+        seeds = torch.randint(2**62, (a.shape[0], 1, 1), generator=generator, device=a.device)
+    traced = Traced(*TracedProduct.call(a, b, semiring, seeds, return_indices or semiring in SELECTIONS))
+    out = folded.restore(traced.out) if folded else traced.out
+    if not return_indices:
+        return out
+    return out, folded.restore(traced.indices) if folded else traced.indices

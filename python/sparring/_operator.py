@@ -1,0 +1,133 @@
+"""Gives a compiled operator its rules, so that it works under every PyTorch transform.
+
+Rules registered on the operator serve exported and compiled graphs, but forward mode would silently get zeros from
+them. So calls also go through an `autograd.Function` with the same rules, unless nothing is being differentiated.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Call = Callable[..., Any]
+MaybeTensor = Tensor | None
+
+_transforms_are_active = torch._C._are_functorch_transforms_active
+_is_compiling = torch.compiler.is_compiling
+
+
+def is_tracked(*arguments: object) -> bool:
+    """Whether a derivative of a result of these arguments could be asked for."""
+    if _transforms_are_active() or forward_ad._current_level >= 0:
+        return True
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.requires_grad:
+                return True
+    return False
+
+
+def add(left: MaybeTensor, right: MaybeTensor) -> MaybeTensor:
+    """A sum in which None is zero."""
+    return right if left is None else left if right is None else left + right
+
+
+class Operator:
+    """A subclass names an operator and defines its rules. Every tensor argument and result has one batch axis, first."""
+
+    op: ClassVar[Any]
+    _function: ClassVar[Any]
+    _transformable_function: ClassVar[Any]
+
+    @staticmethod
+    def fake(*arguments: Any) -> Any:
+        """Uninitialised results of the right shapes."""
+        raise NotImplementedError
+
+    @staticmethod
+    def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
+        """The tensors that the derivative rules get as `kept`. Other values go on `ctx`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def backward(ctx: Any, kept: Sequence[Any], *grads: Any) -> Sequence[MaybeTensor]:
+        """Gradients of the leading arguments. None stands for zero, in and out."""
+        raise NotImplementedError
+
+    @staticmethod
+    def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:
+        """Tangents of the results. An argument's tangent may be None."""
+        raise NotImplementedError
+
+    @classmethod
+    def vmap(cls, call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
+        """Merges the mapped axis into the batch axis."""
+        stacked = [
+            (value.expand(size, *value.shape) if dim is None else value.movedim(dim, 0))
+            if isinstance(value, Tensor)
+            else value
+            for value, dim in zip(arguments, in_dims, strict=True)
+        ]
+        sizes = stacked[0].shape[:2]
+        results = call(*(value.flatten(0, 1) if isinstance(value, Tensor) else value for value in stacked))
+        if isinstance(results, Tensor):
+            return results.unflatten(0, sizes), 0
+        return tuple(result.unflatten(0, sizes) for result in results), (0,) * len(results)
+
+    @classmethod
+    def call(cls, *arguments: Any) -> Any:
+        if not is_tracked(*arguments):
+            return cls.call_untracked(*arguments)
+        return (cls._transformable_function if _transforms_are_active() else cls._function).apply(*arguments)
+
+    @classmethod
+    def call_untracked(cls, *arguments: Any) -> Any:
+        if _is_compiling():
+            return cls.op(*arguments)
+        # The registered autograd rule is Python, and costs more than a small product.
+        with torch._C._AutoDispatchBelowAutograd():
+            return cls.op(*arguments)
+
+    def __init_subclass__(cls) -> None:
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            ctx.set_materialize_grads(False)
+            kept = cls.keep(ctx, inputs, output)
+            ctx.save_for_backward(*kept)
+            ctx.save_for_forward(*kept)
+
+        def backward(ctx: Any, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
+            leading = cls.backward(ctx, ctx.saved_tensors, *grads) if any(g is not None for g in grads) else ()
+            return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+
+        def jvp(ctx: Any, *tangents: MaybeTensor) -> Any:
+            # PyTorch turns forward mode off here, which would make a jvp of a jvp zero. With it back on, the tangents
+            # of this level must come off the saved tensors, or the rule would differentiate itself.
+            with forward_ad._set_fwd_grad_enabled(True):
+                kept = [None if value is None else forward_ad.unpack_dual(value).primal for value in ctx.saved_tensors]
+                return cls.jvp(ctx, kept, *tangents)
+
+        def forward_with_context(ctx: Any, *arguments: Any) -> Any:
+            output = cls.call_untracked(*arguments)
+            setup_context(ctx, arguments, output)
+            return output
+
+        def function(**methods: Call) -> type:
+            members = {name: staticmethod(method) for name, method in methods.items()}
+            return type(cls.__name__, (torch.autograd.Function,), members)
+
+        # Transforms need the form with `setup_context`, whose every call inspects a signature.
+        cls._function = function(forward=forward_with_context, backward=backward, jvp=jvp)
+        cls._transformable_function = function(
+            forward=lambda *arguments: cls.op(*arguments),
+            setup_context=setup_context,
+            backward=backward,
+            jvp=jvp,
+            vmap=lambda info, in_dims, *arguments: cls.vmap(cls.call, info.batch_size, in_dims, *arguments),
+        )
+        torch.library.register_fake(cls.op, cls.fake)
+        torch.library.register_autograd(cls.op, backward, setup_context=setup_context)
+        torch.library.register_vmap(
+            cls.op, lambda info, in_dims, *arguments: cls.vmap(cls.op, info.batch_size, in_dims, *arguments)
+        )

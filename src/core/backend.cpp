@@ -1,0 +1,100 @@
+// Chooses the CPU instruction set, and loads the CUDA library on first use.
+#include "core/backend.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace sparring {
+
+namespace cpu_baseline {
+const Backend& backend();
+}
+#ifdef __x86_64__
+namespace cpu_avx2 {
+const Backend& backend();
+}
+namespace cpu_avx512 {
+const Backend& backend();
+}
+#endif
+
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Backend& (*backend)();
+};
+
+std::vector<InstructionSet> runnable_instruction_sets() {
+  std::vector<InstructionSet> sets{{"baseline", cpu_baseline::backend}};
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.push_back({"avx2", cpu_avx2::backend});
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw")) {
+    sets.push_back({"avx512", cpu_avx512::backend});
+  }
+#endif
+  return sets;
+}
+
+const InstructionSet& chosen_instruction_set() {
+  static const InstructionSet chosen = [] {
+    const auto sets = runnable_instruction_sets();
+    const char* forced = std::getenv("SPARRING_CPU_ISA");
+    if (forced == nullptr || *forced == '\0') return sets.back();
+    const auto found = std::find_if(sets.begin(), sets.end(), [&](auto set) { return std::string(set.name) == forced; });
+    if (found == sets.end()) {
+      throw std::invalid_argument("SPARRING_CPU_ISA: expected one that this processor runs (" + available_cpu_isas() +
+                                  "), got '" + forced + "'");
+    }
+    return *found;
+  }();
+  return chosen;
+}
+
+// The CUDA kernels are a library of their own, beside this one, so that Sparring loads where CUDA is not installed.
+const Backend& load_cuda_backend() {
+  if (cuda_architectures().empty()) {
+    throw std::runtime_error(
+        "sparring: got CUDA data, but this build is CPU-only. Rebuild with nvcc on PATH and SPARRING_CUDA=ON, as in: "
+        "SPARRING_CUDA=ON pip install --force-reinstall --no-deps .");
+  }
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&load_cuda_backend), &self);
+  const std::string own_path = self.dli_fname;
+  const std::string path = own_path.substr(0, own_path.rfind('/') + 1) + "libsparring_cuda.so";
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = library != nullptr ? dlsym(library, "sparring_cuda_backend") : nullptr;
+  if (entry == nullptr) throw std::runtime_error(std::string("sparring: cannot load the CUDA kernels: ") + dlerror());
+  return *reinterpret_cast<const Backend* (*)()>(entry)();
+}
+
+}  // namespace
+
+const Backend& backend_for(Device device) {
+  if (device.kind == Device::Kind::cpu) return chosen_instruction_set().backend();
+  static const Backend& cuda = load_cuda_backend();
+  return cuda;
+}
+
+std::string version() { return SPARRING_VERSION; }
+
+std::string cpu_isa() { return chosen_instruction_set().name; }
+
+std::string available_cpu_isas() {
+  std::string names;
+  for (const InstructionSet& set : runnable_instruction_sets()) names += (names.empty() ? "" : " ") + std::string(set.name);
+  return names;
+}
+
+std::string cuda_architectures() { return SPARRING_CUDA_ARCHITECTURES; }
+
+std::string cuda_path(int device_index) { return backend_for(Device::cuda(device_index)).path(device_index); }
+
+}  // namespace sparring

@@ -1,0 +1,116 @@
+// What a back end provides, and one call's access to it.
+#pragma once
+
+#include <memory>
+
+#include "core/problems.h"
+#include "sparring/matmul.h"
+
+namespace sparring {
+
+struct Call;
+
+template <class T>
+struct SemiringKernels {
+  void (*log)(const Call&, const Product<T>&);
+  void (*select)(const Call&, Semiring, const Product<T>&);
+  void (*draw)(const Call&, const Draws<T>&);
+  void (*marginals)(const Call&, const Marginals<T>&);
+  void (*scatter)(const Call&, Semiring, const Scatter<T>&);
+};
+
+struct Backend {
+  const char* (*path)(int device_index);
+  // Makes a device the calling thread's current one, and returns the one before.
+  int (*swap_device)(int device_index);
+  std::shared_ptr<void> (*allocate)(const Call&, size_t bytes);
+
+  void (*fill)(const Call&, const AnyMatrices& target, double value);
+  // Copies within one dtype, or between a half type and float32.
+  void (*copy)(const Call&, const AnyMatrices& source, const AnyMatrices& target);
+  void (*narrow)(const Call&, const Narrowing&);
+
+  void (*gemm)(const Call&, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out);
+  bool gemm_takes_half_types;
+  SemiringKernels<float> float32;
+  SemiringKernels<double> float64;
+
+  template <class T>
+  [[nodiscard]] const SemiringKernels<T>& kernels() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return float32;
+    } else {
+      return float64;
+    }
+  }
+};
+
+const Backend& backend_for(Device device);
+
+// Matrices that may own scratch memory.
+template <class Array>
+struct Held : Array {
+  std::shared_ptr<void> memory;
+
+  Held() = default;
+  Held(const Array& array, std::shared_ptr<void> memory = {}) : Array(array), memory(std::move(memory)) {}
+};
+
+struct Call {
+  Call(const Context& context, Device device, const Backend& backend)
+      : context(context), device(device), backend(backend), previous_device_(backend.swap_device(device.index)) {}
+  ~Call() {
+    if (previous_device_ != device.index) backend.swap_device(previous_device_);
+  }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  [[nodiscard]] std::shared_ptr<void> allocate(int64_t bytes) const {
+    const auto size = static_cast<size_t>(bytes);
+    return context.allocate ? context.allocate(size, device) : backend.allocate(*this, size);
+  }
+
+  // Uninitialised row-major matrices whose rows start at multiples of `row_multiple` elements.
+  [[nodiscard]] Held<AnyMatrices> scratch(DType dtype, Shape shape, int64_t row_multiple = 1) const {
+    const Layout layout = Layout::row_major(shape, round_up(shape.columns, row_multiple));
+    const auto memory = allocate(layout.batch * layout.batch_stride * size_of(dtype));
+    return {{layout, memory.get(), dtype}, memory};
+  }
+
+  template <class T>
+  [[nodiscard]] Held<Matrices<T>> scratch(Shape shape) const {
+    const auto memory = allocate(shape.count() * static_cast<int64_t>(sizeof(T)));
+    return {{Layout::row_major(shape), static_cast<T*>(memory.get())}, memory};
+  }
+
+  // A row-major copy. A matrix that the whole batch shares is copied once.
+  [[nodiscard]] Held<AnyMatrices> copy_of(AnyMatrices source, DType dtype, int64_t row_multiple = 1) const {
+    const int64_t batch = source.batch;
+    const bool shared = source.batch_stride == 0;
+    if (shared) source.batch = 1;
+    Held<AnyMatrices> copy = scratch(dtype, source.shape(), row_multiple);
+    backend.copy(*this, source, copy);
+    copy.batch = batch;
+    if (shared) copy.batch_stride = 0;
+    return copy;
+  }
+
+  // `source` itself if it is absent or of type T, and otherwise a copy of type T that runs the same way in memory.
+  template <class T>
+  [[nodiscard]] Held<Matrices<const T>> widened(const AnyMatrices& source) const {
+    if (!source || source.dtype == kDTypeOf<T>) return {source.as<const T>()};
+    const bool by_rows = source.runs_along_rows();
+    const Held<AnyMatrices> copy = copy_of(by_rows ? source : source.transposed(), kDTypeOf<T>);
+    const Matrices<const T> typed = copy.template as<const T>();
+    return {by_rows ? typed : typed.transposed(), copy.memory};
+  }
+
+  const Context& context;
+  const Device device;
+  const Backend& backend;
+
+ private:
+  int previous_device_;
+};
+
+}  // namespace sparring

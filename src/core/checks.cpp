@@ -1,0 +1,93 @@
+#include "core/checks.h"
+
+#include <stdexcept>
+
+namespace sparring {
+namespace {
+
+std::string describe(DType dtype) {
+  switch (dtype) {
+    case DType::float32:
+      return "float32";
+    case DType::float64:
+      return "float64";
+    case DType::float16:
+      return "float16";
+    case DType::bfloat16:
+      return "bfloat16";
+    case DType::int64:
+      return "int64";
+  }
+  return "an unknown dtype";
+}
+
+std::string describe(Device device) {
+  return device.kind == Device::Kind::cpu ? "cpu" : "cuda:" + std::to_string(device.index);
+}
+
+std::string describe(Shape shape) {
+  return "[" + std::to_string(shape.batch) + ", " + std::to_string(shape.rows) + ", " + std::to_string(shape.columns) +
+         "]";
+}
+
+AnyMatrices matrices_of(const char* argument, const View& view) {
+  if (view.rank != 2 && view.rank != 3) reject(argument, "2 or 3 axes", std::to_string(view.rank));
+  const int row_axis = view.rank - 2;
+  const Shape shape{row_axis == 1 ? view.sizes[0] : 1, view.sizes[row_axis], view.sizes[row_axis + 1]};
+  if (shape.batch < 0 || shape.rows < 0 || shape.columns < 0) reject(argument, "sizes of 0 or more", describe(shape));
+  if (view.data == nullptr && shape.count() > 0) reject(argument, "memory for " + describe(shape), "a null pointer");
+  if (reinterpret_cast<uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+    reject(argument, "a pointer aligned for " + describe(view.dtype), "one that is not");
+  }
+  const Layout layout{shape, shape.batch == 1 ? 0 : view.strides[0], view.strides[row_axis], view.strides[row_axis + 1]};
+  return {layout, view.data, view.dtype};
+}
+
+void check_device(const char* argument, const View& view, Device device) {
+  if (view.device != device) reject(argument, "a's device, " + describe(device), describe(view.device));
+}
+
+}  // namespace
+
+void reject(const char* argument, const std::string& expected, const std::string& got) {
+  throw std::invalid_argument(std::string(argument) + ": expected " + expected + ", got " + got);
+}
+
+Operands::Operands(const View& a_view, const View& b_view)
+    : device(a_view.device), a(matrices_of("a", a_view)), b(matrices_of("b", b_view)) {
+  if (a.dtype == DType::int64) reject("a", "float32, float64, float16 or bfloat16", describe(a.dtype));
+  if (b.dtype != a.dtype) reject("b", "a's dtype, " + describe(a.dtype), describe(b.dtype));
+  check_device("b", b_view, device);
+  if (b.rows != a.columns) {
+    reject("b", std::to_string(a.columns) + " rows, one for each column of a", std::to_string(b.rows));
+  }
+  if (a.batch != b.batch && a.batch != 1 && b.batch != 1) {
+    reject("b", "a batch of 1 or " + std::to_string(a.batch), std::to_string(b.batch));
+  }
+  a.batch = b.batch = a.batch == 1 ? b.batch : a.batch;
+}
+
+AnyMatrices Operands::check(const char* argument, const std::optional<View>& view, Shape shape, Type type,
+                            Use use) const {
+  if (!view) return {};
+  const AnyMatrices matrices = matrices_of(argument, *view);
+  check_device(argument, *view, device);
+  const DType compute = compute_dtype(a.dtype);
+  const DType expected = type == Type::index ? DType::int64 : type == Type::compute ? compute : a.dtype;
+  if (matrices.dtype != expected && !(type == Type::operand_or_compute && matrices.dtype == compute)) {
+    reject(argument, describe(expected), describe(matrices.dtype));
+  }
+  if (matrices.shape() != shape) reject(argument, "the shape " + describe(shape), describe(matrices.shape()));
+  if (use == Use::write && shape.count() > 0) {
+    if ((shape.batch > 1 && matrices.batch_stride == 0) || (shape.rows > 1 && matrices.row_stride == 0) ||
+        (shape.columns > 1 && matrices.column_stride == 0)) {
+      reject(argument, "an output whose elements do not overlap", "a stride of 0");
+    }
+    if (a.columns > 0 && out_shape().count() > 0 && (matrices.data == a.data || matrices.data == b.data)) {
+      reject(argument, "memory of its own", "an operand's");
+    }
+  }
+  return matrices;
+}
+
+}  // namespace sparring

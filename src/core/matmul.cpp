@@ -1,0 +1,233 @@
+// The public products: checks, empty shapes and half types. Back ends do the rest.
+#include "sparring/matmul.h"
+
+#include <array>
+
+#include "core/backend.h"
+#include "core/checks.h"
+#include "core/semirings.h"
+
+namespace sparring {
+namespace {
+
+using Type = Operands::Type;
+using Use = Operands::Use;
+
+// In the order of `Semiring`.
+constexpr std::array<std::string_view, 6> kNames{"log", "max_plus", "min_plus", "max_times", "sample", "real"};
+
+std::string name_of(Semiring semiring) {
+  const auto index = static_cast<size_t>(semiring);
+  if (index >= kNames.size()) reject("semiring", "a member of Semiring", std::to_string(index));
+  return std::string(kNames[index]);
+}
+
+struct CheckedTrace {
+  // `use` is write for a product, and read for its derivatives, which need the whole record.
+  CheckedTrace(const Operands& operands, Semiring semiring, const Trace& trace, Use use) {
+    const std::string name = name_of(semiring);
+    const Shape shape = operands.out_shape();
+    const auto take = [&](const char* argument, const std::optional<View>& view, bool allowed, bool required,
+                          Shape expected, Type type, Use how) {
+      if (view && !allowed) reject(argument, "nothing for the semiring " + name, "an array");
+      if (!view && allowed && required) reject(argument, "an array for the semiring " + name, "nothing");
+      return operands.check(argument, view, expected, type, how);
+    };
+    const bool log = semiring == Semiring::log;
+    const bool real = semiring == Semiring::real;
+    const bool sample = semiring == Semiring::sample;
+    const bool reading = use == Use::read;
+    const bool whole = reading || trace.value || trace.sum || trace.row_shift || trace.column_shift;
+    value = take("trace.value", trace.value, !real, whole, shape, Type::compute, use);
+    sum = take("trace.sum", trace.sum, log, whole, shape, Type::compute, use);
+    row_shift = take("trace.row_shift", trace.row_shift, log, whole, {shape.batch, shape.rows, 1}, Type::compute, use);
+    column_shift =
+        take("trace.column_shift", trace.column_shift, log, whole, {shape.batch, 1, shape.columns}, Type::compute, use);
+    indices = take("trace.indices", trace.indices, !log && !real, reading && !sample, shape, Type::index, use);
+    seeds = take("trace.seeds", trace.seeds, sample, reading != trace.indices.has_value(), {shape.batch, 1, 1},
+                 Type::index, Use::read);
+  }
+
+  template <class T>
+  [[nodiscard]] Record<T> record() const {
+    return {value.as<T>(), sum.as<T>(), row_shift.as<T>(), column_shift.as<T>()};
+  }
+
+  AnyMatrices value, sum, row_shift, column_shift, indices, seeds;
+};
+
+// A result that kernels compute as T, and that `finish` rounds if the caller wants a half type.
+template <class T>
+class WideResult {
+ public:
+  WideResult(const Call& call, const AnyMatrices& target)
+      : call_(call), target_(target), wide_(target.as<T>()) {
+    if (target && target.dtype != kDTypeOf<T>) wide_ = call.scratch<T>(target.shape());
+  }
+
+  [[nodiscard]] const Matrices<T>& get() const { return wide_; }
+  void finish() const {
+    if (wide_.memory) call_.backend.copy(call_, wide_, target_);
+  }
+
+ private:
+  const Call& call_;
+  AnyMatrices target_;
+  Held<Matrices<T>> wide_;
+};
+
+void fill(const Call& call, std::initializer_list<AnyMatrices> targets, double value) {
+  for (const AnyMatrices& target : targets) {
+    if (target && target.count() > 0) call.backend.fill(call, target, value);
+  }
+}
+
+bool has_terms(const Operands& operands) { return operands.a.count() > 0 && operands.b.count() > 0; }
+
+void real_product(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out) {
+  if (a.dtype == compute_dtype(a.dtype) || call.backend.gemm_takes_half_types) {
+    return call.backend.gemm(call, a, b, out);
+  }
+  const WideResult<float> result(call, out);
+  call.backend.gemm(call, call.widened<float>(a), call.widened<float>(b), result.get());
+  result.finish();
+}
+
+template <class T>
+void semiring_product(const Call& call, Semiring semiring, const Operands& operands, const AnyMatrices& out,
+                      const CheckedTrace& trace) {
+  const auto& kernels = call.backend.kernels<T>();
+  const auto a = call.widened<T>(operands.a);
+  const auto b = call.widened<T>(operands.b);
+  const auto indices = trace.indices.as<int64_t>();
+  const bool rounds = out.dtype != kDTypeOf<T>;
+
+  // The recorded value is the result before rounding, so it can stand in for a wide copy of a half result.
+  Record<T> record = trace.record<T>();
+  const WideResult<T> wide(call, rounds && trace.value ? trace.value : out);
+  if (rounds) record.value = {};
+
+  if (is_logarithmic(semiring)) {
+    kernels.log(call, {a, b, wide.get(), record, {}});
+    if (indices) kernels.draw(call, {a, b, wide.get(), trace.seeds.as<const int64_t>(), {}, indices});
+  } else {
+    kernels.select(call, semiring, {a, b, wide.get(), record, indices});
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    const auto empty = static_cast<float>(empty_value(semiring));
+    if (rounds) call.backend.narrow(call, {wide.get(), out, trace.record<T>(), indices, empty});
+  }
+}
+
+template <class T>
+void selection_backward(const Call& call, Semiring semiring, const Operands& operands, const CheckedTrace& trace,
+                        const AnyMatrices& grad_out, const AnyMatrices& grad_a, const AnyMatrices& grad_b) {
+  const auto& kernels = call.backend.kernels<T>();
+  // A drawn term has max_plus's derivative.
+  const Semiring rule = semiring == Semiring::sample ? Semiring::max_plus : semiring;
+  bool reads_operands = !trace.indices;
+  with_selection(rule, [&]<class S>(S) { reads_operands |= S::kSlopeVaries; });
+  const auto a = call.widened<T>(reads_operands ? operands.a : AnyMatrices(operands.a, nullptr, kDTypeOf<T>));
+  const auto b = call.widened<T>(reads_operands ? operands.b : AnyMatrices(operands.b, nullptr, kDTypeOf<T>));
+  const auto value = trace.value.as<const T>();
+
+  Held<Matrices<int64_t>> indices = trace.indices.as<int64_t>();
+  if (!indices) {
+    indices = call.scratch<int64_t>(operands.out_shape());
+    kernels.draw(call, {a, b, value, trace.seeds.as<const int64_t>(), grad_out, indices});
+  }
+
+  const WideResult<T> to_a(call, grad_a);
+  const WideResult<T> to_b(call, grad_b);
+  fill(call, {to_a.get(), to_b.get()}, 0);
+  kernels.scatter(call, rule, {a, b, value, indices, grad_out, to_a.get(), to_b.get()});
+  to_a.finish();
+  to_b.finish();
+}
+
+// Arrays on the sides of a, b and the result, in that order.
+using CheckedSides = std::array<AnyMatrices, 3>;
+
+template <class T>
+void marginals(const Call& call, const Operands& operands, const CheckedTrace& trace, const CheckedSides& factors,
+               const CheckedSides& results) {
+  const WideResult<T> to_a(call, results[0]);
+  const WideResult<T> to_b(call, results[1]);
+  const WideResult<T> to_out(call, results[2]);
+  call.backend.kernels<T>().marginals(
+      call, {call.widened<T>(operands.a), call.widened<T>(operands.b), trace.record<T>(), call.widened<T>(factors[0]),
+             call.widened<T>(factors[1]), factors[2], to_a.get(), to_b.get(), to_out.get()});
+  to_a.finish();
+  to_b.finish();
+  to_out.finish();
+}
+
+}  // namespace
+
+Semiring semiring_named(std::string_view name) {
+  for (size_t index = 0; index < kNames.size(); ++index) {
+    if (kNames[index] == name) return static_cast<Semiring>(index);
+  }
+  std::string names;
+  for (const std::string_view known : kNames) names += (names.empty() ? "" : ", ") + std::string(known);
+  reject("semiring", "one of " + names, "'" + std::string(name) + "'");
+}
+
+void matmul(const Context& context, Semiring semiring, const View& a, const View& b, const View& out,
+            const Trace& trace) {
+  const Operands operands(a, b);
+  const AnyMatrices result = operands.check("out", out, operands.out_shape(), Type::operand, Use::write);
+  const CheckedTrace checked(operands, semiring, trace, Use::write);
+  const Call call(context, operands.device, backend_for(operands.device));
+
+  if (!has_terms(operands)) {
+    fill(call, {result, checked.value}, empty_value(semiring));
+    fill(call, {checked.sum, checked.row_shift, checked.column_shift}, 0);
+    fill(call, {checked.indices}, -1);
+  } else if (semiring == Semiring::real) {
+    real_product(call, operands.a, operands.b, result);
+  } else {
+    with_compute_type(a.dtype, [&]<class T>(T) { semiring_product<T>(call, semiring, operands, result, checked); });
+  }
+}
+
+void matmul_backward(const Context& context, Semiring semiring, const View& a, const View& b, const Trace& trace,
+                     const View& grad_out, const std::optional<View>& grad_a, const std::optional<View>& grad_b) {
+  const Operands operands(a, b);
+  const CheckedTrace checked(operands, semiring, trace, Use::read);
+  const AnyMatrices grad = operands.check("grad_out", grad_out, operands.out_shape(), Type::operand, Use::read);
+  const AnyMatrices to_a = operands.check("grad_a", grad_a, operands.a.shape(), Type::operand, Use::write);
+  const AnyMatrices to_b = operands.check("grad_b", grad_b, operands.b.shape(), Type::operand, Use::write);
+  const Call call(context, operands.device, backend_for(operands.device));
+
+  if (!has_terms(operands)) {
+    fill(call, {to_a, to_b}, 0);
+  } else if (semiring == Semiring::real) {
+    if (to_a) real_product(call, grad, operands.b.transposed(), to_a);
+    if (to_b) real_product(call, operands.a.transposed(), grad, to_b);
+  } else {
+    with_compute_type(a.dtype, [&]<class T>(T) {
+      if (semiring == Semiring::log) return marginals<T>(call, operands, checked, {{{}, {}, grad}}, {to_a, to_b, {}});
+      selection_backward<T>(call, semiring, operands, checked, grad, to_a, to_b);
+    });
+  }
+}
+
+void log_marginals(const Context& context, const View& a, const View& b, const Trace& trace, const Sides& factors,
+                   const Sides& results) {
+  const Operands operands(a, b);
+  const CheckedTrace checked(operands, Semiring::log, trace, Use::read);
+  const auto check = [&](const std::array<const char*, 3>& names, const Sides& sides, Use use) {
+    return CheckedSides{operands.check(names[0], sides.a, operands.a.shape(), Type::operand_or_compute, use),
+                        operands.check(names[1], sides.b, operands.b.shape(), Type::operand_or_compute, use),
+                        operands.check(names[2], sides.out, operands.out_shape(), Type::operand_or_compute, use)};
+  };
+  const CheckedSides inputs = check({"factors.a", "factors.b", "factors.out"}, factors, Use::read);
+  const CheckedSides outputs = check({"results.a", "results.b", "results.out"}, results, Use::write);
+  const Call call(context, operands.device, backend_for(operands.device));
+
+  if (!has_terms(operands)) return fill(call, {outputs[0], outputs[1], outputs[2]}, 0);
+  with_compute_type(a.dtype, [&]<class T>(T) { marginals<T>(call, operands, checked, inputs, outputs); });
+}
+
+}  // namespace sparring

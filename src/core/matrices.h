@@ -1,0 +1,146 @@
+// A strided batch of matrices: the one array type that kernels see.
+#pragma once
+
+#include <type_traits>
+
+#include "core/half.h"
+#include "sparring/view.h"
+
+namespace sparring {
+
+struct Shape {
+  int64_t batch = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  [[nodiscard]] SPARRING_INLINE int64_t count() const { return batch * rows * columns; }
+  bool operator==(const Shape&) const = default;
+};
+
+struct Layout : Shape {
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  static Layout row_major(Shape shape, int64_t row_stride) { return {shape, shape.rows * row_stride, row_stride, 1}; }
+  static Layout row_major(Shape shape) { return row_major(shape, shape.columns); }
+
+  [[nodiscard]] SPARRING_INLINE Shape shape() const { return {batch, rows, columns}; }
+  [[nodiscard]] SPARRING_INLINE int64_t offset(int64_t matrix, int64_t row, int64_t column) const {
+    return matrix * batch_stride + row * row_stride + column * column_stride;
+  }
+  [[nodiscard]] SPARRING_INLINE Layout transposed() const {
+    return {{batch, columns, rows}, batch_stride, column_stride, row_stride};
+  }
+  // Whether walking along a row is the cheaper way through memory.
+  [[nodiscard]] SPARRING_INLINE bool runs_along_rows() const {
+    if (rows == 1 || columns == 1) return rows == 1;
+    return row_stride == 0 || (column_stride != 0 && column_stride <= row_stride);
+  }
+};
+
+// Converts to false if absent.
+template <class T>
+struct Matrices : Layout {
+  T* data = nullptr;
+
+  Matrices() = default;
+  SPARRING_INLINE Matrices(const Layout& layout, T* data) : Layout(layout), data(data) {}
+  template <class Mutable>
+  requires std::is_same_v<const Mutable, T> SPARRING_INLINE Matrices(const Matrices<Mutable>& other)
+      : Layout(other), data(other.data) {}
+
+  SPARRING_INLINE explicit operator bool() const { return data != nullptr; }
+  SPARRING_INLINE T& operator()(int64_t matrix, int64_t row, int64_t column) const {
+    return data[offset(matrix, row, column)];
+  }
+  [[nodiscard]] SPARRING_INLINE Matrices transposed() const { return {Layout::transposed(), data}; }
+
+  // A rectangle of one matrix. An absent array stays absent.
+  [[nodiscard]] SPARRING_INLINE Matrices block(int64_t matrix, int64_t row, int64_t column, int64_t height,
+                                               int64_t width) const {
+    return {{{1, height, width}, 0, row_stride, column_stride}, data ? data + offset(matrix, row, column) : nullptr};
+  }
+};
+
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<std::remove_const_t<T>, float>    ? DType::float32
+                                  : std::is_same_v<std::remove_const_t<T>, double> ? DType::float64
+                                                                                   : DType::int64;
+
+SPARRING_INLINE int64_t size_of(DType dtype) {
+  return dtype == DType::float32 ? 4 : (dtype == DType::float16 || dtype == DType::bfloat16) ? 2 : 8;
+}
+
+// The type that arithmetic on `dtype` is done in.
+inline DType compute_dtype(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
+
+// Matrices whose element type is known at run time.
+struct AnyMatrices : Layout {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+
+  AnyMatrices() = default;
+  SPARRING_INLINE AnyMatrices(const Layout& layout, void* data, DType dtype)
+      : Layout(layout), data(data), dtype(dtype) {}
+  template <class T>
+  AnyMatrices(const Matrices<T>& typed)
+      : Layout(typed), data(const_cast<std::remove_const_t<T>*>(typed.data)), dtype(kDTypeOf<T>) {}
+
+  SPARRING_INLINE explicit operator bool() const { return data != nullptr; }
+  [[nodiscard]] SPARRING_INLINE AnyMatrices transposed() const { return {Layout::transposed(), data, dtype}; }
+
+  template <class T>
+  [[nodiscard]] SPARRING_INLINE Matrices<T> as() const {
+    return {*this, static_cast<T*>(data)};
+  }
+
+  // Reads an element whose compute type is T. An absent array holds 1, as an absent factor does.
+  template <class T>
+  [[nodiscard]] SPARRING_INLINE T load(int64_t matrix, int64_t row, int64_t column) const {
+    if (data == nullptr) return 1;
+    const int64_t at = offset(matrix, row, column);
+    if constexpr (std::is_same_v<T, float>) {
+      if (dtype == DType::float16) return static_cast<float>(static_cast<const Float16*>(data)[at]);
+      if (dtype == DType::bfloat16) return static_cast<float>(static_cast<const BFloat16*>(data)[at]);
+    }
+    return static_cast<const T*>(data)[at];
+  }
+};
+
+// Calls visit(T{}) with the C++ type that stores `dtype`.
+template <class Visit>
+void with_storage_type(DType dtype, const Visit& visit) {
+  switch (dtype) {
+    case DType::float32:
+      return visit(float{});
+    case DType::float64:
+      return visit(double{});
+    case DType::float16:
+      return visit(Float16{});
+    case DType::bfloat16:
+      return visit(BFloat16{});
+    case DType::int64:
+      return visit(int64_t{});
+  }
+}
+
+// Calls visit(From{}, To{}) for a copy within one dtype, or between a half type and float32.
+template <class Visit>
+void with_copy_types(DType from, DType to, const Visit& visit) {
+  with_storage_type(from == DType::float32 ? to : from, [&]<class T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      if (from == DType::float32) return visit(float{}, T{});
+      if (to == DType::float32) return visit(T{}, float{});
+    }
+    visit(T{}, T{});
+  });
+}
+
+// Calls visit(T{}) with the C++ type that arithmetic on `dtype` is done in.
+template <class Visit>
+void with_compute_type(DType dtype, const Visit& visit) {
+  return dtype == DType::float64 ? visit(double{}) : visit(float{});
+}
+
+}  // namespace sparring

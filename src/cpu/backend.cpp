@@ -1,0 +1,34 @@
+#include <new>
+
+#include "cpu/kernels.h"
+
+namespace sparring::SPARRING_ISA {
+namespace {
+
+std::shared_ptr<void> allocate(const Call& /*call*/, size_t bytes) {
+  static constexpr std::align_val_t kAlignment{64};
+  return {operator new(bytes, kAlignment), [](void* memory) { operator delete(memory, kAlignment); }};
+}
+
+template <class T>
+constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>, marginals<T>, scatter<T>};
+
+}  // namespace
+
+const Backend& backend() {
+  static constexpr Backend kBackend{
+      .path = nullptr,
+      .swap_device = [](int device_index) { return device_index; },
+      .allocate = allocate,
+      .fill = fill,
+      .copy = copy,
+      .narrow = narrow,
+      .gemm = gemm,
+      .gemm_takes_half_types = false,
+      .float32 = kKernels<float>,
+      .float64 = kKernels<double>,
+  };
+  return kBackend;
+}
+
+}  // namespace sparring::SPARRING_ISA

@@ -1,0 +1,99 @@
+// Term-by-term sums for some vectors of a tile, where the GEMM cannot be trusted.
+#pragma once
+
+#include "core/log_method.h"
+#include "core/semirings.h"
+#include "cpu/nest.h"
+#include "cpu/simd_math.h"
+
+namespace sparring::SPARRING_ISA {
+
+// shift + log(total) in each lane. Once a shift is +inf or NaN it is the result, and its total means nothing.
+template <class T>
+struct LogSums {
+  // Each move of the shift rounds the total, so it moves only for a term that is this much higher.
+  static constexpr T kSlack = 4;
+
+  Vec<T> shift = splat(-kInfinity<T>);
+  CompensatedSum<Vec<T>> total;
+
+  // Adds term(0) ... term(count - 1), for a count of at most kBlockDepth.
+  template <class Term>
+  SPARRING_INLINE void add(int count, const Term& term) {
+    Vec<T> highest = splat(-kInfinity<T>);
+    for (int n = 0; n < count; ++n) highest = at_least(term(n), highest);
+    const Ints<T> moves = highest - shift > kSlack;
+    total.scale(moves ? exp<T>(shift - highest) : splat<T>(1));
+    shift = moves ? highest : shift;
+
+    // Subtracting a finite number makes no new NaN, so the sum is NaN only if a term is.
+    const Vec<T> base = finite_shift();
+    Vec<T> sum{};
+    for (int n = 0; n < count; ++n) {
+      const Vec<T> exponent = term(n) - base;
+      sum += exp<T>(exponent > kSlack ? Vec<T>{} : exponent);
+    }
+    shift = is_nan(sum) ? sum : shift;
+    total.add(sum);
+  }
+
+  [[nodiscard]] SPARRING_INLINE Vec<T> finite_shift() const { return is_finite<T>(shift) ? shift : Vec<T>{}; }
+
+  // LogResult::direct of core/log_method.h.
+  SPARRING_INLINE void finish(Vec<T>& value, Vec<T>& sum) const {
+    const Ints<T> finite = is_finite<T>(shift);
+    value = finite ? add_log<T>(shift, total.value()) : shift;
+    sum = finite ? -total.value() * exp<T>(shift - value) : is_nan(shift) ? shift : Vec<T>{};
+  }
+};
+
+// The rows of a tile that need one vector of columns computed.
+class RowList {
+ public:
+  template <class Needs>
+  RowList(int64_t rows, const Needs& needs) {
+    for (int row = 0; row < rows; ++row) {
+      if (needs(row)) rows_[count_++] = row;
+    }
+  }
+  [[nodiscard]] int size() const { return count_; }
+  int operator[](int index) const { return rows_[index]; }
+
+ private:
+  int rows_[kMostTileRows];
+  int count_ = 0;
+};
+
+// Calls visit(first, count, packed) for each block of the depth, with one vector of y's columns packed for each k.
+template <class T, class Visit>
+SPARRING_INLINE void for_each_column_block(const Matrices<const T>& y, int64_t column, const Visit& visit) {
+  Vec<T> packed[kBlockDepth];
+  for (int64_t first = 0; first < y.rows; first += kBlockDepth) {
+    const auto count = static_cast<int>(std::min<int64_t>(kBlockDepth, y.rows - first));
+    for_each_vector<T>(y.block(0, first, column, count, lanes_at<T>(column, y.columns)), 0,
+                       [&](Vec<T> values, int64_t k, int64_t) { packed[k] = values; });
+    visit(first, count, packed);
+  }
+}
+
+// Sets sums[n] to the log sum of row rows[n] of a with one vector of b's columns.
+template <class T>
+void sum_directly(const Matrices<const T>& a, const Matrices<const T>& b, int64_t column, const RowList& rows,
+                  LogSums<T>* sums) {
+  std::fill_n(sums, rows.size(), LogSums<T>{});
+  for_each_column_block(b, column, [&](int64_t first, int count, const Vec<T>* packed) {
+    for (int n = 0; n < rows.size(); ++n) {
+      const T* scores = &a(0, rows[n], first);
+      sums[n].add(count, [&](int k) { return scores[k * a.column_stride] + packed[k]; });
+    }
+  });
+}
+
+// Room for one state for each row of a tile, left uninitialised because most tiles use few.
+template <class State>
+union RowStates {
+  RowStates() {}  // NOLINT(modernize-use-equals-default): that would be deleted
+  State at[kMostTileRows];
+};
+
+}  // namespace sparring::SPARRING_ISA

@@ -1,0 +1,24 @@
+// The CPU back end's entry points. See core/backend.h.
+#pragma once
+
+#include "core/backend.h"
+
+namespace sparring::SPARRING_ISA {
+
+void fill(const Call& call, const AnyMatrices& target, double value);
+void copy(const Call& call, const AnyMatrices& source, const AnyMatrices& target);
+void narrow(const Call& call, const Narrowing& narrowing);
+void gemm(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out);
+
+template <class T>
+void log_product(const Call& call, const Product<T>& product);
+template <class T>
+void select_product(const Call& call, Semiring semiring, const Product<T>& product);
+template <class T>
+void draw(const Call& call, const Draws<T>& draws);
+template <class T>
+void marginals(const Call& call, const Marginals<T>& problem);
+template <class T>
+void scatter(const Call& call, Semiring semiring, const Scatter<T>& problem);
+
+}  // namespace sparring::SPARRING_ISA

@@ -1,0 +1,49 @@
+// Products whose results are too small to fill a vector. Lanes go along the depth instead.
+#pragma once
+
+#include "cpu/nest.h"
+
+namespace sparring::SPARRING_ISA {
+
+template <class T>
+bool runs_as_lines(Shape out, int64_t depth) {
+  // The tile kernels count the depth in integers as wide as T.
+  if (depth > std::numeric_limits<Int<T>>::max()) return true;
+  return depth >= 2 * kLanes<T> && std::max(out.rows, out.columns) < 4;
+}
+
+// The terms of one output.
+template <class T>
+struct Line {
+  Matrices<const T> a_row;
+  Matrices<const T> b_column;
+
+  // Calls visit(first, count, term) for each block, where term(n) is the n-th vector of times(a, b) in the block.
+  // Lanes beyond the end hold times(a_padding, 1).
+  template <class Times, class Visit>
+  SPARRING_INLINE void for_each_block(T a_padding, const Times& times, const Visit& visit) const {
+    constexpr int64_t kStep = 64 * kLanes<T>;
+    for (int64_t first = 0; first < a_row.columns; first += kStep) {
+      visit(first, static_cast<int>(ceil_div(std::min(kStep, a_row.columns - first), kLanes<T>)), [&](int n) {
+        const int64_t k = first + int64_t{n} * kLanes<T>;
+        return times(load_row(a_row, 0, k, a_padding), load_row(b_column, 0, k, 1));
+      });
+    }
+  }
+};
+
+// Calls run(line, matrix, row, column) for each output.
+template <class T, class Run>
+void for_each_line(const Call& call, const Matrices<const T>& a, const Matrices<const T>& b, const Run& run) {
+  const Shape out{a.batch, a.rows, b.columns};
+  const int workers = threads_for(call, 4.0 * static_cast<double>(out.count()) * static_cast<double>(a.columns));
+  parallel_tasks(call, out.count(), workers, [&](int64_t task, int) {
+    const int64_t column = task % out.columns;
+    const int64_t row = task / out.columns % out.rows;
+    const int64_t matrix = task / out.columns / out.rows;
+    run(Line<T>{a.block(matrix, row, 0, 1, a.columns), b.transposed().block(matrix, column, 0, 1, b.rows)}, matrix, row,
+        column);
+  });
+}
+
+}  // namespace sparring::SPARRING_ISA

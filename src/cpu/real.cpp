@@ -1,0 +1,42 @@
+// The ordinary product.
+#include "cpu/kernels.h"
+#include "cpu/lines.h"
+
+namespace sparring::SPARRING_ISA {
+namespace {
+
+template <class T>
+T dot(const Line<T>& line) {
+  CompensatedSum<Vec<T>> total;
+  line.for_each_block(0, std::multiplies{}, [&](int64_t, int count, const auto& term) {
+    Vec<T> sum{};
+    for (int n = 0; n < count; ++n) sum += term(n);
+    total.add(sum);
+  });
+  return across_lanes<T>(total.value(), std::plus{})[0];
+}
+
+template <class T>
+void real_product(const Call& call, const Product<T>& product) {
+  if (runs_as_lines<T>(product.out, product.depth())) {
+    return for_each_line(call, product.a, product.b, [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+      product.out(matrix, row, column) = dot(line);
+    });
+  }
+  for_each_tile<T>(call, product.out, product.depth(), [&](const Tile& tile, const Workspace<T>& work) {
+    gemm_tile(work, tile.rows_of(product.a), Unchanged{}, tile.columns_of(product.b), Unchanged{});
+    const Matrices<T> out = tile.of(product.out);
+    for_each_cell<T>(tile, [&](int64_t row, int64_t column) { store_row(out, row, column, load(work.cell(row, column))); });
+  });
+}
+
+}  // namespace
+
+void gemm(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out) {
+  with_compute_type(out.dtype, [&]<class T>(T) {
+    const Product<T> product{a.as<const T>(), b.as<const T>(), out.as<T>(), {}, {}};
+    real_product(call, prefers_transpose<T>(out) ? product.transposed() : product);
+  });
+}
+
+}  // namespace sparring::SPARRING_ISA

@@ -1,0 +1,201 @@
+// The max and min products, and their gradient.
+#include "core/semirings.h"
+#include "cpu/kernels.h"
+#include "cpu/lines.h"
+#include "cpu/simd_math.h"
+
+namespace sparring::SPARRING_ISA {
+namespace {
+
+// `holder`, unless the challenger beats it: one max or min instruction.
+template <class S, class T>
+SPARRING_INLINE Vec<T> better_of(Vec<T> challenger, Vec<T> holder) {
+  return S::beats(challenger, holder) ? challenger : holder;
+}
+
+template <class T>
+SPARRING_INLINE void store_indices(const Matrices<int64_t>& target, int64_t row, int64_t column, Ints<T> values) {
+  int64_t* first = &target(0, row, column);
+  const int count = lanes_at<T>(column, target.columns);
+  if (count == kLanes<T> && target.column_stride == 1) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) first[lane] = values[lane];
+  } else {
+    for (int lane = 0; lane < count; ++lane) first[lane * target.column_stride] = values[lane];
+  }
+}
+
+// One add and one max for each term. It passes over NaN terms: see NanRule.
+template <class S, class T>
+struct BestRule {
+  static constexpr int kRows = 6;
+  using Cell = Vec<T>;
+
+  SPARRING_INLINE static Cell start(const Workspace<T>& work, int64_t offset, bool fresh) {
+    return fresh ? splat<T>(S::kEmpty) : load(work.cells + offset);
+  }
+  SPARRING_INLINE static void step(Cell& best, Vec<T> x, Vec<T> y, int64_t /*k*/) {
+    best = better_of<S, T>(S::times(x, y), best);
+  }
+  SPARRING_INLINE static void finish(Cell best, const Workspace<T>& work, int64_t offset, bool /*fresh*/) {
+    store(work.cells + offset, best);
+  }
+};
+
+// The same, with the winner's k in the workspace's extra cells.
+template <class S, class T>
+struct WinnerRule {
+  static constexpr int kRows = 3;
+  struct Cell {
+    Vec<T> best;
+    Ints<T> k;
+  };
+
+  SPARRING_INLINE static Cell start(const Workspace<T>& work, int64_t offset, bool fresh) {
+    if (fresh) return {splat<T>(S::kEmpty), Ints<T>{} - 1};
+    return {load(work.cells + offset), reinterpret_bits<Ints<T>>(load(work.extra + offset))};
+  }
+  SPARRING_INLINE static void step(Cell& cell, Vec<T> x, Vec<T> y, int64_t k) {
+    const Vec<T> term = S::times(x, y);
+    cell.k = S::beats(term, cell.best) ? Ints<T>{} + static_cast<Int<T>>(k) : cell.k;
+    cell.best = better_of<S, T>(term, cell.best);
+  }
+  SPARRING_INLINE static void finish(Cell cell, const Workspace<T>& work, int64_t offset, bool /*fresh*/) {
+    store(work.cells + offset, cell.best);
+    store(work.extra + offset, reinterpret_bits<Vec<T>>(cell.k));
+  }
+};
+
+// A second pass over a block whose operands could make a NaN term. No later term beats a NaN, so it stays.
+template <class S, class T>
+struct NanRule : BestRule<S, T> {
+  SPARRING_INLINE static Vec<T> start(const Workspace<T>& work, int64_t offset, bool /*fresh*/) {
+    return load(work.cells + offset);
+  }
+  SPARRING_INLINE static void step(Vec<T>& best, Vec<T> x, Vec<T> y, int64_t /*k*/) {
+    const Vec<T> term = S::times(x, y);
+    best = is_nan(term) ? term : best;
+  }
+};
+
+// Watches an operand for values that are not finite as it is packed.
+template <class T>
+struct Specials {
+  Ints<T> nan{}, above{}, below{};
+
+  SPARRING_INLINE Vec<T> watch(Vec<T> values) {
+    nan |= is_nan(values);
+    above |= values == kInfinity<T>;
+    below |= values == -kInfinity<T>;
+    return values;
+  }
+  [[nodiscard]] unsigned infinities() const { return (any(above) ? 1U : 0U) | (any(below) ? 2U : 0U); }
+};
+
+template <class S, class T, class Rule>
+void select_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
+  const Matrices<const T> a = tile.rows_of(product.a);
+  const Matrices<const T> b = tile.columns_of(product.b);
+  for (int64_t first = 0; first < a.columns; first += kBlockDepth) {
+    Specials<T> left;
+    Specials<T> right;
+    multiply_block<Rule>(
+        work, a, [&](Vec<T> values, int64_t, int64_t) { return left.watch(values); }, b,
+        [&](Vec<T> values, int64_t, int64_t) { return right.watch(values); }, first);
+    if (any(left.nan | right.nan) || S::infinities_clash(left.infinities(), right.infinities())) {
+      multiply_block<NanRule<S, T>>(work, a, Unchanged{}, b, Unchanged{}, first);
+    }
+  }
+
+  const Matrices<T> out = tile.of(product.out);
+  const Matrices<T> value = tile.of(product.record.value);
+  const Matrices<int64_t> indices = tile.of(product.indices);
+  for_each_cell<T>(tile, [&](int64_t row, int64_t column) {
+    const Vec<T> best = load(work.cell(row, column));
+    store_row(out, row, column, best);
+    if (value) store_row(value, row, column, best);
+    if (!indices) return;
+    store_indices<T>(indices, row, column, reinterpret_bits<Ints<T>>(load(work.extra_cell(row, column))) | is_nan(best));
+  });
+}
+
+template <class S, class T>
+void select_line(const Product<T>& product, const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+  T best = S::kEmpty;
+  int64_t winner = -1;
+  line.for_each_block(S::kEmpty, S::template times<Vec<T>>, [&](int64_t first, int count, const auto& term) {
+    Vec<T> lanes = splat<T>(S::kEmpty);
+    for (int n = 0; n < count; ++n) lanes = pick<S>(lanes, term(n));
+    const T candidate = across_lanes<T>(lanes, pick<S, Vec<T>>)[0];
+    if (product.indices && S::beats(candidate, best)) {
+      int n = 0;
+      while (!any(term(n) == candidate)) ++n;
+      int lane = 0;
+      while (term(n)[lane] != candidate) ++lane;
+      winner = first + int64_t{n} * kLanes<T> + lane;
+    }
+    best = pick<S>(best, candidate);
+  });
+  product.store(matrix, row, column, best);
+  if (product.indices) product.indices(matrix, row, column) = is_nan(best) ? -1 : winner;
+}
+
+template <class S, class T>
+void select(const Call& call, const Product<T>& product) {
+  if (runs_as_lines<T>(product.out, product.depth())) {
+    return for_each_line(call, product.a, product.b, [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+      select_line<S>(product, line, matrix, row, column);
+    });
+  }
+  const Product<T> oriented = prefers_transpose<T>(product.out) ? product.transposed() : product;
+  const auto run = product.indices ? select_tile<S, T, WinnerRule<S, T>> : select_tile<S, T, BestRule<S, T>>;
+  for_each_tile<T>(call, oriented.out, oriented.depth(),
+                   [&](const Tile& tile, const Workspace<T>& work) { run(oriented, tile, work); });
+}
+
+// Each task owns whole rows of grad_a or whole columns of grad_b, so the order of additions is fixed.
+template <class S, class T>
+void scatter_strips(const Call& call, const Scatter<T>& problem, int64_t height, int64_t width) {
+  const Shape out = problem.indices.shape();
+  const int64_t down = ceil_div(out.rows, height);
+  const int64_t across = ceil_div(out.columns, width);
+  const int workers = threads_for(call, 64.0 * static_cast<double>(out.count()));
+  parallel_tasks(call, out.batch * down * across, workers, [&](int64_t task, int) {
+    const Scatter<T> local = problem;
+    const int64_t matrix = task / across / down;
+    const int64_t top = task / across % down * height;
+    const int64_t left = task % across * width;
+    for (int64_t row = top; row < std::min(top + height, out.rows); ++row) {
+      for (int64_t column = left; column < std::min(left + width, out.columns); ++column) {
+        local.template pass_on<S>(matrix, row, column, [](T& element, T amount) { element += amount; });
+      }
+    }
+  });
+}
+
+}  // namespace
+
+template <class T>
+void select_product(const Call& call, Semiring semiring, const Product<T>& product) {
+  with_selection(semiring, [&]<class S>(S) { select<S>(call, product); });
+}
+
+template <class T>
+void scatter(const Call& call, Semiring semiring, const Scatter<T>& problem) {
+  constexpr int64_t kStrip = 64;
+  const Shape out = problem.indices.shape();
+  with_selection(semiring, [&]<class S>(S) {
+    if (std::max(out.rows, out.columns) <= kStrip) return scatter_strips<S>(call, problem, out.rows, out.columns);
+    Scatter<T> to_a = problem;
+    Scatter<T> to_b = problem;
+    to_a.grad_b = to_b.grad_a = {};
+    if (problem.grad_a) scatter_strips<S>(call, to_a, kStrip, out.columns);
+    if (problem.grad_b) scatter_strips<S>(call, to_b, out.rows, kStrip);
+  });
+}
+
+template void select_product(const Call&, Semiring, const Product<float>&);
+template void select_product(const Call&, Semiring, const Product<double>&);
+template void scatter(const Call&, Semiring, const Scatter<float>&);
+template void scatter(const Call&, Semiring, const Scatter<double>&);
+
+}  // namespace sparring::SPARRING_ISA

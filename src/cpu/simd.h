@@ -1,0 +1,190 @@
+// Vectors of the instruction set that this file is being compiled for.
+//
+// Everything in src/cpu is compiled once for each instruction set, into the namespace that SPARRING_ISA names.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "core/matrices.h"
+
+namespace sparring::SPARRING_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+inline constexpr int kVectorRegisters = 32;
+#else
+inline constexpr int kVectorRegisters = 16;
+#endif
+
+template <class T>
+struct VectorTypes;
+template <>
+struct VectorTypes<float> {
+  using Int = int32_t;
+  using Values = float __attribute__((vector_size(kVectorBytes)));
+  using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+};
+template <>
+struct VectorTypes<double> {
+  using Int = int64_t;
+  using Values = double __attribute__((vector_size(kVectorBytes)));
+  using Ints = int64_t __attribute__((vector_size(kVectorBytes)));
+};
+
+template <class T>
+using Vec = typename VectorTypes<T>::Values;
+// Integers as wide as T. Comparing two Vec<T> gives these: -1 for true and 0 for false.
+template <class T>
+using Ints = typename VectorTypes<T>::Ints;
+template <class T>
+using Int = typename VectorTypes<T>::Int;
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T>
+SPARRING_INLINE Vec<T> splat(T x) {
+  return x - Vec<T>{};  // unlike adding 0, this is exact for -0 and costs nothing
+}
+
+template <class T>
+SPARRING_INLINE Ints<T> lane_numbers() {
+  return []<size_t... Lane>(std::index_sequence<Lane...>) { return Ints<T>{Lane...}; }
+  (std::make_index_sequence<kLanes<T>>{});
+}
+
+// True in the first `count` lanes.
+template <class T>
+SPARRING_INLINE Ints<T> first_lanes(int count) {
+  return lane_numbers<T>() < count;
+}
+
+// How many lanes of the vector at `position` lie below `size`.
+template <class T>
+SPARRING_INLINE int lanes_at(int64_t position, int64_t size) {
+  return static_cast<int>(std::min<int64_t>(kLanes<T>, size - position));
+}
+
+template <class Mask>
+SPARRING_INLINE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  const auto bits = reinterpret_bits<__m512i>(mask);
+  return _mm512_test_epi32_mask(bits, bits) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_epi8(reinterpret_bits<__m256i>(mask)) != 0;
+#else
+  const auto words = reinterpret_bits<std::array<uint64_t, 2>>(mask);
+  return (words[0] | words[1]) != 0;
+#endif
+}
+
+template <class T>
+SPARRING_INLINE Vec<T> load(const T* source) {
+  Vec<T> values;
+  memcpy(&values, source, sizeof values);
+  return values;
+}
+
+template <class T>
+SPARRING_INLINE void store(T* target, Vec<T> values) {
+  memcpy(target, &values, sizeof values);
+}
+
+// Loads `count` elements that lie `stride` apart. The other lanes hold `padding`.
+template <class T>
+SPARRING_INLINE Vec<T> load(const T* source, int64_t stride, int count, std::type_identity_t<T> padding) {
+  Vec<T> values = splat(padding);
+  if (stride == 1) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return _mm512_mask_loadu_ps(values, (1U << count) - 1, source);
+    if constexpr (sizeof(T) == 8) return _mm512_mask_loadu_pd(values, (1U << count) - 1, source);
+#endif
+    if (count == kLanes<T>) return load(source);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const Ints<T> mask = first_lanes<T>(count);
+    if constexpr (sizeof(T) == 4) return mask ? _mm256_maskload_ps(source, reinterpret_bits<__m256i>(mask)) : values;
+    if constexpr (sizeof(T) == 8) return mask ? _mm256_maskload_pd(source, reinterpret_bits<__m256i>(mask)) : values;
+#endif
+  }
+  if (stride == 0) return first_lanes<T>(count) ? splat(*source) : values;
+  for (int lane = 0; lane < count; ++lane) values[lane] = source[lane * stride];
+  return values;
+}
+
+template <class T>
+SPARRING_INLINE void store(T* target, int64_t stride, int count, Vec<T> values) {
+  if (stride == 1) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, (1U << count) - 1, values);
+    if constexpr (sizeof(T) == 8) return _mm512_mask_storeu_pd(target, (1U << count) - 1, values);
+#endif
+    if (count == kLanes<T>) return store(target, values);
+  }
+  for (int lane = 0; lane < count; ++lane) target[lane * stride] = values[lane];
+}
+
+// The vector of one matrix's row that starts at `column`.
+template <class T>
+SPARRING_INLINE auto load_row(const Matrices<T>& source, int64_t row, int64_t column, std::remove_const_t<T> padding) {
+  using Value = std::remove_const_t<T>;
+  return load<Value>(&source(0, row, column), source.column_stride, lanes_at<Value>(column, source.columns), padding);
+}
+
+template <class T>
+SPARRING_INLINE void store_row(const Matrices<T>& target, int64_t row, int64_t column, Vec<T> values) {
+  store(&target(0, row, column), target.column_stride, lanes_at<T>(column, target.columns), values);
+}
+
+// Swaps the off-diagonal squares of side Side, and then those of every smaller side: a transposition.
+template <class T, int Side = kLanes<T> / 2>
+SPARRING_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
+  [&]<size_t... Lane>(std::index_sequence<Lane...>) __attribute__((always_inline)) {
+    SPARRING_UNROLL
+    for (int row = 0; row < kLanes<T>; ++row) {
+      if ((row & Side) != 0) continue;
+      const Vec<T> upper = rows[row];
+      const Vec<T> lower = rows[row + Side];
+      rows[row] = __builtin_shufflevector(upper, lower, ((Lane & Side) != 0 ? kLanes<T> + Lane - Side : Lane)...);
+      rows[row + Side] = __builtin_shufflevector(upper, lower, ((Lane & Side) != 0 ? kLanes<T> + Lane : Lane + Side)...);
+    }
+  }
+  (std::make_index_sequence<kLanes<T>>{});
+  if constexpr (Side > 1) transpose<T, Side / 2>(rows);
+}
+
+// Combines all lanes. Every lane of the result holds the answer.
+template <class T, int Distance = kLanes<T> / 2, class Combine>
+SPARRING_INLINE Vec<T> across_lanes(Vec<T> values, const Combine& combine) {
+  const Vec<T> combined = [&]<size_t... Lane>(std::index_sequence<Lane...>) __attribute__((always_inline)) {
+    return combine(values, __builtin_shufflevector(values, values, (Lane ^ Distance)...));
+  }
+  (std::make_index_sequence<kLanes<T>>{});
+  if constexpr (Distance > 1) return across_lanes<T, Distance / 2>(combined, combine);
+  return combined;
+}
+
+// While one lives, this thread treats subnormal numbers as 0. The factors of a log product underflow routinely, which
+// some processors handle a hundred times more slowly, and the certificate allows for the loss.
+class FlushSubnormals {
+ public:
+#ifdef __x86_64__
+  FlushSubnormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace sparring::SPARRING_ISA

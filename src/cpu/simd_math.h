@@ -1,0 +1,72 @@
+// exp and log on vectors, to within a few units in the last place.
+#pragma once
+
+#include <numbers>
+
+#include "cpu/simd.h"
+
+namespace sparring::SPARRING_ISA {
+
+template <class T>
+struct FloatFormat {
+  static constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
+  // Adding this leaves a small integer in the low bits of the mantissa.
+  static constexpr T kRounder = T{3} * static_cast<T>(Int<T>{1} << (kMantissaBits - 1));
+  // ln 2 in two parts. The first is short, so its product with an exponent is exact.
+  static constexpr T kLn2High = 0.693145751953125;
+  static constexpr T kLn2Low = static_cast<T>(1.42860682030941723212e-6);
+};
+
+// For x up to the logarithm of the largest number. NaN stays NaN; -inf, and whatever would be subnormal, gives 0.
+template <class T>
+SPARRING_INLINE Vec<T> exp(Vec<T> x) {
+  using Format = FloatFormat<T>;
+  constexpr int kDegree = sizeof(T) == 4 ? 6 : 13;
+  constexpr T kLowest = sizeof(T) == 4 ? T{-87.33} : T{-708.39};
+  static constexpr auto kTaylor = [] {
+    std::array<T, kDegree + 1> coefficients{};
+    double term = 1;
+    for (int n = 0; n <= kDegree; term /= ++n) coefficients[n] = static_cast<T>(term);
+    return coefficients;
+  }();
+
+  const Vec<T> rounded = x * std::numbers::log2e_v<T> + Format::kRounder;
+  const Vec<T> exponent = rounded - Format::kRounder;
+  const Vec<T> rest = (x - exponent * Format::kLn2High) - exponent * Format::kLn2Low;
+  Vec<T> series = splat(kTaylor[kDegree]);
+  SPARRING_UNROLL
+  for (int n = kDegree - 1; n >= 0; --n) series = series * rest + kTaylor[n];
+  const Ints<T> bits = (reinterpret_bits<Ints<T>>(rounded) << Format::kMantissaBits) + reinterpret_bits<Int<T>>(T{1});
+  return x < kLowest ? Vec<T>{} : series * reinterpret_bits<Vec<T>>(bits);
+}
+
+// offset + log(x) for a positive normal x. Any other x gives a meaningless number.
+template <class T>
+SPARRING_INLINE Vec<T> add_log(Vec<T> offset, Vec<T> x) {
+  using Format = FloatFormat<T>;
+  constexpr int kTerms = sizeof(T) == 4 ? 4 : 11;
+  const auto bits = reinterpret_bits<Ints<T>>(x);
+  const Ints<T> power = (bits - reinterpret_bits<Int<T>>(std::numbers::sqrt2_v<T> / 2)) >> Format::kMantissaBits;
+  const auto mantissa = reinterpret_bits<Vec<T>>(bits - (power << Format::kMantissaBits));
+  const Vec<T> exponent = reinterpret_bits<Vec<T>>(power + reinterpret_bits<Int<T>>(Format::kRounder)) - Format::kRounder;
+
+  // log m = 2 atanh s
+  const Vec<T> s = (mantissa - 1) / (mantissa + 1);
+  Vec<T> series = splat(T{2} / (2 * kTerms - 1));
+  SPARRING_UNROLL
+  for (int n = kTerms - 2; n >= 0; --n) series = series * (s * s) + T{2} / static_cast<T>(2 * n + 1);
+  return (offset + exponent * Format::kLn2High) + (s * series + exponent * Format::kLn2Low);
+}
+
+template <class T>
+SPARRING_INLINE Ints<T> is_finite(Vec<T> x) {
+  return x - x == 0;  // NOLINT(misc-redundant-expression): NaN for infinities and NaN
+}
+
+// derivative_factor of core/log_method.h.
+template <class T>
+SPARRING_INLINE Vec<T> derivative_factors(Vec<T> score, Vec<T> shift) {
+  return exp<T>(at_most(score - shift, Vec<T>{}));
+}
+
+}  // namespace sparring::SPARRING_ISA

@@ -1,0 +1,168 @@
+// Running results of a reduction. Each takes terms a few at a time, and merges with another of its kind:
+//
+//   add(terms, first, step)   terms[n] is the term at position first + n * step; positions only grow
+//   merge(other)
+//   padding()                 a term that changes nothing
+#pragma once
+
+#include "core/log_method.h"
+#include "core/random.h"
+#include "core/semirings.h"
+
+namespace sparring::cuda {
+
+// Tile kernels find which run of this many terms holds an output's index; `resolve_runs` then looks inside it.
+inline constexpr int kRun = 16;
+
+template <class S, class T, int N>
+__device__ __forceinline__ T pick_among(const T (&terms)[N]) {
+  T best = terms[0];
+#pragma unroll
+  for (int n = 1; n < N; ++n) best = pick<S>(best, terms[n]);
+  return best;
+}
+
+template <class T, int N>
+__device__ __forceinline__ T sum_of_exponentials(const T (&terms)[N], T shift) {
+  T sum = fast_exp(terms[0] - shift);
+#pragma unroll
+  for (int n = 1; n < N; ++n) sum += fast_exp(terms[n] - shift);
+  return sum;
+}
+
+template <class T>
+struct Sum {
+  CompensatedSum<T> total;
+
+  __device__ static T padding() { return 0; }
+  template <int N>
+  __device__ __forceinline__ void add(const T (&terms)[N], int64_t, int64_t) {
+    T sum = terms[0];
+#pragma unroll
+    for (int n = 1; n < N; ++n) sum += terms[n];
+    total.add(sum);
+  }
+  __device__ __forceinline__ void merge(const Sum& other) { total.add(other.total.value()); }
+};
+
+template <class T>
+struct Range {
+  Extent<T> extent;
+
+  __device__ static T padding() { return -kInfinity<T>; }
+  template <int N>
+  __device__ __forceinline__ void add(const T (&terms)[N], int64_t, int64_t) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) extent.add(terms[n]);
+  }
+  __device__ __forceinline__ void merge(const Range& other) { extent.merge(other.extent); }
+};
+
+// shift + log(total). Once the shift is +inf or NaN it is the result, and the total means nothing.
+template <class T>
+struct LogSum {
+  // Each move of the shift rounds the total, so it moves only for a term that is this much higher.
+  static constexpr T kSlack = 4;
+
+  T shift = -kInfinity<T>;
+  CompensatedSum<T> total;
+
+  __device__ static T padding() { return -kInfinity<T>; }
+  template <int N>
+  __device__ __forceinline__ void add(const T (&terms)[N], int64_t, int64_t) {
+    cover(pick_among<MaxPlus>(terms));
+    total.add(sum_of_exponentials(terms, finite_shift()));
+  }
+  __device__ __forceinline__ void merge(const LogSum& other) {
+    cover(other.shift);
+    total.add(other.total.value() * fast_exp(other.shift - finite_shift()));
+  }
+  __device__ __forceinline__ LogResult<T> result() const { return LogResult<T>::direct(shift, total.value()); }
+
+ private:
+  __device__ __forceinline__ T finite_shift() const { return at_least(shift, std::numeric_limits<T>::lowest()); }
+  __device__ __forceinline__ void cover(T highest) {
+    if (highest - shift > kSlack || is_nan(highest)) {
+      total.scale(fast_exp(shift - highest));
+      shift = highest;
+    }
+  }
+};
+
+// The winning term and the lowest position that has it.
+template <class S, class T>
+struct Best {
+  T value = S::kEmpty;
+  int64_t position = -1;
+
+  __device__ static T padding() { return S::kEmpty; }
+  template <int N>
+  __device__ __forceinline__ void add(const T (&terms)[N], int64_t first, int64_t step) {
+    const T best = pick_among<S>(terms);
+    if (S::beats(best, value)) {
+      int winner = N - 1;
+#pragma unroll
+      for (int n = N - 2; n >= 0; --n) winner = terms[n] == best ? n : winner;
+      position = first + winner * step;
+    }
+    value = pick<S>(value, best);
+  }
+  __device__ __forceinline__ void merge(const Best& other) {
+    if (S::beats(other.value, value) || (other.value == value && other.position < position)) position = other.position;
+    value = pick<S>(value, other.value);
+  }
+  __device__ __forceinline__ int64_t index() const { return is_nan(value) ? -1 : position; }
+};
+
+// Draws a group of Group terms by its total weight: the group whose log weight plus Gumbel noise is highest. The key is
+// an exact sum in two parts, so noise counts at any magnitude, and the winner does not depend on who saw which group.
+template <class T, int Group>
+struct Drawn {
+  RandomStream random;
+  T key = -kInfinity<T>;
+  T key_residue = 0;
+  int64_t group = -1;
+
+  __device__ static T padding() { return -kInfinity<T>; }
+  template <int N>
+  __device__ __forceinline__ void add(const T (&terms)[N], int64_t first, int64_t step) {
+    if constexpr (Group == 1) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) enter(terms[n], 1, first + n * step);
+    } else {
+      static_assert(N == Group);
+      const T highest = pick_among<MaxPlus>(terms);
+      enter(highest, static_cast<float>(sum_of_exponentials(terms, highest)), static_cast<uint64_t>(first) / Group);
+    }
+  }
+  __device__ __forceinline__ void merge(const Drawn& other) {
+    const bool tied = other.key == key && other.key_residue == key_residue;
+    if (is_beaten_by(other.key, other.key_residue) || (tied && other.group < group)) *this = other;
+  }
+
+ private:
+  __device__ __forceinline__ bool is_beaten_by(T high, T low) const {
+    return high > key || (high == key && low > key_residue);
+  }
+  // The weight is exp(shift) * mass. If the shift is infinite, the mass is NaN and is left out.
+  __device__ __forceinline__ void enter(T shift, float mass, int64_t candidate) {
+    // Small waits win, so the series keeps their relative precision.
+    const float u = random.uniform(candidate);
+    const float wait = u < 0x1p-5F ? u * fmaf(u, fmaf(u, fmaf(u, 0.25F, 1.0F / 3), 0.5F), 1) : -__logf(1 - u);
+    T low = __logf(fmaxf(mass, 1)) - __logf(wait);
+    two_sum(shift, low);
+    if (is_beaten_by(shift, low)) {
+      key = shift;
+      key_residue = low;
+      group = candidate;
+    }
+  }
+};
+
+// Whether `add` must get kRun consecutive terms that start at a multiple of kRun.
+template <class State>
+inline constexpr bool kTakesWholeRuns = false;
+template <class T>
+inline constexpr bool kTakesWholeRuns<Drawn<T, kRun>> = true;
+
+}  // namespace sparring::cuda

@@ -1,0 +1,95 @@
+#include <cstdlib>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/kernels.h"
+#include "cuda/runtime.cuh"
+
+namespace sparring::cuda {
+namespace {
+
+bool portable_path_is_forced() {
+  const char* setting = std::getenv("SPARRING_CUDA_PATH");
+  const std::string forced = setting != nullptr ? setting : "";
+  if (!forced.empty() && forced != "portable") {
+    throw std::invalid_argument("SPARRING_CUDA_PATH: expected 'portable' or nothing, got '" + forced + "'");
+  }
+  return !forced.empty();
+}
+
+Gpu describe_gpu(int device_index) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, name, device_index), "query the device");
+    return value;
+  };
+  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  if (capability < 80) {
+    throw std::runtime_error("sparring: expected a GPU of sm_80 or later, got sm_" + std::to_string(capability));
+  }
+  return {attribute(cudaDevAttrMultiProcessorCount), !portable_path_is_forced() && SPARRING_HOPPER && capability == 90};
+}
+
+const char* path(int device_index) { return gpu(device_index).runs_hopper_kernels ? "hopper" : "portable"; }
+
+int swap_device(int device_index) {
+  gpu(device_index);
+  int previous = 0;
+  check(cudaGetDevice(&previous), "find the current device");
+  // This also binds the device's context to a thread that has not used CUDA yet, which cuBLAS needs.
+  check(cudaSetDevice(device_index), "select the device");
+  return previous;
+}
+
+std::shared_ptr<void> allocate(const Call& call, size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMallocAsync(&memory, bytes, stream_of(call)), "allocate scratch memory");
+  return {memory, [stream = stream_of(call)](void* pointer) { cudaFreeAsync(pointer, stream); }};
+}
+
+template <class T>
+constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>, marginals<T>, scatter<T>};
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report this error as its own
+  throw std::runtime_error(std::string("sparring: CUDA could not ") + action + ": " + cudaGetErrorString(status));
+}
+
+const Gpu& gpu(int device_index) {
+  static Gpu gpus[kMaxDevices];
+  static std::atomic<bool> known[kMaxDevices];
+  static std::mutex mutex;
+  if (device_index < 0 || device_index >= kMaxDevices) {
+    throw std::invalid_argument("device: expected a CUDA index from 0 to " + std::to_string(kMaxDevices - 1) + ", got " +
+                                std::to_string(device_index));
+  }
+  if (!known[device_index].load(std::memory_order_acquire)) {
+    const std::lock_guard lock(mutex);
+    if (!known[device_index]) gpus[device_index] = describe_gpu(device_index);
+    known[device_index].store(true, std::memory_order_release);
+  }
+  return gpus[device_index];
+}
+
+}  // namespace sparring::cuda
+
+extern "C" SPARRING_API const sparring::Backend* sparring_cuda_backend() {
+  using namespace sparring::cuda;
+  static constexpr sparring::Backend kBackend{
+      .path = path,
+      .swap_device = swap_device,
+      .allocate = allocate,
+      .fill = fill,
+      .copy = copy,
+      .narrow = narrow,
+      .gemm = gemm,
+      .gemm_takes_half_types = true,
+      .float32 = kKernels<float>,
+      .float64 = kKernels<double>,
+  };
+  return &kBackend;
+}

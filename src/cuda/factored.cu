@@ -1,0 +1,128 @@
+#include "cuda/factored.cuh"
+#include "cuda/kernels.h"
+#include "cuda/split_gemm.cuh"
+
+namespace sparring::cuda {
+namespace {
+
+template <class T>
+struct Materialise {
+  Factor<T> factor;
+  Matrices<const T> multiplier;
+  Matrices<T> target;
+
+  __device__ void operator()(int64_t matrix, int64_t line, int64_t k) const {
+    const T value = factor.values(matrix, line, k);
+    const T scale = multiplier ? multiplier(matrix, line, k) : 1;
+    const bool by_line = factor.kind == Factor<T>::Kind::shifted_by_line;
+    const T shift = factor.shift(matrix, by_line ? line : 0, by_line ? 0 : k);
+    target(matrix, line, k) = scale * (by_line ? fast_exp(value - shift) : derivative_factor(value, shift));
+  }
+};
+
+// Adds up the parts of a sum that was split along the depth, and hands it to the epilogue.
+template <class T, class Epilogue>
+struct FinishParts {
+  Epilogue epilogue;
+  Matrices<const T> partial;
+  int64_t parts;
+
+  __device__ void operator()(int64_t matrix, int64_t row, int64_t column) const {
+    const auto cursor = epilogue.at({matrix, row, column});
+    const auto fetched = cursor.fetch(0);
+    CompensatedSum<T> total;
+#pragma unroll 4
+    for (int64_t part = matrix * parts; part < (matrix + 1) * parts; ++part) total.add(partial(part, row, column));
+    cursor.store(0, fetched, total.value());
+  }
+};
+
+// Unaligned rows are loaded a word at a time. That costs more than one copy if many tiles read them.
+Held<Matrices<const float>> realigned(const Call& call, const Matrices<const float>& values, int64_t other_lines) {
+  if (!values.runs_along_rows() || other_lines < 4 * split_gemm::kTile) return values;
+  return with_aligned_rows(call, values);
+}
+
+template <class Epilogue>
+HeldHints run_gemm(const Call& call, const Factor<float>& x, const Factor<float>& y, const Epilogue& epilogue) {
+  using namespace split_gemm;
+  const Shape out = epilogue.out.shape();
+  const int64_t depth = x.values.columns;
+  const Shape tiles{out.batch, ceil_div(out.rows, kTile), ceil_div(out.columns, kTile)};
+  const int64_t for_speed = std::min(gpu(call).multiprocessors / tiles.count(), affordable_parts(out, depth));
+  const Split split = split_depth(depth, std::max(for_speed, ceil_div(depth, kLongestSum)), kDepth, 4 * kDepth);
+
+  const auto x_values = realigned(call, x.values, out.columns);
+  const auto y_values = realigned(call, y.values, out.rows);
+  Held<Matrices<float>> partial;
+  HeldHints hints;
+  if (split.count > 1) {
+    partial = call.scratch<float>({out.batch * split.count, out.rows, out.columns});
+  } else {
+    hints = call.scratch<unsigned char>(Hints::shape_for(out));
+  }
+  const Job<Epilogue> job{{{x.kind, x_values, x.shift}, {y.kind, y_values, y.shift}},
+                          Schedule(tiles, split, depth),
+                          epilogue,
+                          partial,
+                          hints};
+  if (gpu(call).runs_hopper_kernels) {
+    if constexpr (SPARRING_HOPPER) launch_hopper(call, job);
+  } else {
+    launch_portable(call, job);
+  }
+  if (partial) for_each(call, Layout::row_major(out), FinishParts<float, Epilogue>{epilogue, partial, split.count});
+  return hints;
+}
+
+// float64 has no faster form than cuBLAS's. Short spans of the depth bound the drift of its serial sums.
+template <class Epilogue>
+HeldHints run_gemm(const Call& call, const Factor<double>& x, const Factor<double>& y, const Epilogue& epilogue) {
+  constexpr int64_t kSpan = 4096;
+  const auto left = materialise(call, x, {});
+  const auto right = materialise(call, y, {});
+  const auto sums = call.scratch<double>(epilogue.out.shape());
+  for (int64_t first = 0; first < left.columns; first += kSpan) {
+    const auto span = [&](Matrices<const double> values) {
+      values.data += first * values.column_stride;
+      values.columns = std::min(kSpan, values.columns - first);
+      return values;
+    };
+    (first == 0 ? gemm : gemm_add)(call, span(left), span(right).transposed(), sums);
+  }
+  for_each(call, sums, FinishParts<double, Epilogue>{epilogue, sums, 1});
+  return {};
+}
+
+}  // namespace
+
+template <class T>
+Held<Matrices<const T>> materialise(const Call& call, const Factor<T>& factor, const Matrices<const T>& multiplier) {
+  if (factor.kind == Factor<T>::Kind::plain) return factor.values;
+  const bool shared = factor.values.batch_stride == 0 && factor.shift.batch_stride == 0 && multiplier.batch_stride == 0;
+  const bool by_rows = factor.values.runs_along_rows();
+  Shape stored = (by_rows ? factor.values : factor.values.transposed()).shape();
+  if (shared) stored.batch = 1;
+  const Held<AnyMatrices> scratch = call.scratch(kDTypeOf<T>, stored, 16 / sizeof(T));
+  Matrices<T> target = by_rows ? scratch.as<T>() : scratch.as<T>().transposed();
+  for_each(call, target, Materialise<T>{factor, multiplier, target});
+  target.batch = factor.values.batch;
+  if (shared) target.batch_stride = 0;
+  return {target, scratch.memory};
+}
+
+template <class T, class Epilogue>
+HeldHints factored_gemm(const Call& call, const Factor<T>& x, const Factor<T>& y, const Epilogue& epilogue) {
+  return run_gemm(call, x, y, epilogue);
+}
+
+template Held<Matrices<const float>> materialise(const Call&, const Factor<float>&, const Matrices<const float>&);
+template Held<Matrices<const double>> materialise(const Call&, const Factor<double>&, const Matrices<const double>&);
+template HeldHints factored_gemm(const Call&, const Factor<float>&, const Factor<float>&, const CertifiedLog<float>&);
+template HeldHints factored_gemm(const Call&, const Factor<float>&, const Factor<float>&, const TimesOwnFactor<float>&);
+template HeldHints factored_gemm(const Call&, const Factor<float>&, const Factor<float>&, const OverRecordedSum<float>&);
+template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&, const CertifiedLog<double>&);
+template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&, const TimesOwnFactor<double>&);
+template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&, const OverRecordedSum<double>&);
+
+}  // namespace sparring::cuda

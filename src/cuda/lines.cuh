@@ -1,0 +1,154 @@
+// One reduction for each output, straight from global memory. A reduction is a struct with:
+//
+//   State                              an accumulator from accumulators.cuh
+//   wanted(matrix, row, column)        whether to compute this output
+//   start(matrix, row, column)         its first state
+//   line(matrix, row, column)          a function from position to term
+//   finish(matrix, row, column, state)
+#pragma once
+
+#include "cuda/accumulators.cuh"
+#include "cuda/for_each.cuh"
+#include "cuda/plan.h"
+
+namespace sparring::cuda {
+
+// Defaults for a reduction that computes every output.
+template <class Accumulator>
+struct Reduction {
+  using State = Accumulator;
+  __device__ __forceinline__ bool wanted(int64_t, int64_t, int64_t) const { return true; }
+  __device__ __forceinline__ State start(int64_t, int64_t, int64_t) const { return {}; }
+};
+
+template <class T>
+struct Strided {
+  T* data;
+  int64_t stride;
+  __device__ __forceinline__ T& operator()(int64_t position) const { return data[position * stride]; }
+};
+
+template <class T>
+__device__ __forceinline__ Strided<const T> row_of(const Matrices<const T>& source, int64_t matrix, int64_t row) {
+  return {source.data + source.offset(matrix, row, 0), source.column_stride};
+}
+
+template <class T>
+__device__ __forceinline__ Strided<const T> column_of(const Matrices<const T>& source, int64_t matrix, int64_t column) {
+  return {source.data + source.offset(matrix, 0, column), source.row_stride};
+}
+
+// The terms of one output of a product.
+template <class S, class T>
+struct Terms {
+  Strided<const T> a;
+  Strided<const T> b;
+
+  template <class Problem>
+  __device__ __forceinline__ Terms(const Problem& problem, int64_t matrix, int64_t row, int64_t column)
+      : a(row_of(problem.a, matrix, row)), b(column_of(problem.b, matrix, column)) {}
+  __device__ __forceinline__ T operator()(int64_t k) const { return S::times(a(k), b(k)); }
+};
+
+// Adds the terms at first, first + step, ... below `end`. N at a time, so that N loads are in flight.
+template <int N = 8, class State, class Line>
+__device__ __forceinline__ void accumulate(State& state, const Line& line, int64_t first, int64_t step, int64_t end) {
+  decltype(State::padding()) terms[N];
+  for (; first + (N - 1) * step < end; first += N * step) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) terms[n] = line(first + n * step);
+    state.add(terms, first, step);
+  }
+  if (first >= end) return;
+#pragma unroll
+  for (int n = 0; n < N; ++n) terms[n] = first + n * step < end ? line(first + n * step) : State::padding();
+  state.add(terms, first, step);
+}
+
+// One thread computes one whole output.
+template <class Op>
+__device__ __forceinline__ typename Op::State reduce_alone(const Op& op, int64_t matrix, int64_t row, int64_t column,
+                                                           int64_t depth) {
+  typename Op::State state = op.start(matrix, row, column);
+  accumulate(state, op.line(matrix, row, column), 0, 1, depth);
+  return state;
+}
+
+// Merges the states of a warp into lane 0's.
+template <class State>
+__device__ __forceinline__ void merge_warp(State& state) {
+  struct Words {
+    unsigned word[sizeof(State) / 4];
+  };
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    Words words = reinterpret_bits<Words>(state);
+#pragma unroll
+    for (unsigned& word : words.word) word = __shfl_down_sync(kWholeWarp, word, distance);
+    state.merge(reinterpret_bits<State>(words));
+  }
+}
+
+template <class Op>
+__global__ void __launch_bounds__(kThreads)
+    lines_kernel(const Op op, const Numbering outputs, const LinePlan plan, int64_t depth, unsigned blocks_per_part,
+                 typename Op::State* partials) {
+  using State = typename Op::State;
+  const int lane_bits = __ffs(plan.lanes) - 1;
+  const int per_block = kThreads >> lane_bits;
+  const int lane = plan.lanes_adjacent ? threadIdx.x & (plan.lanes - 1) : threadIdx.x >> (__ffs(per_block) - 1);
+  const int slot = plan.lanes_adjacent ? threadIdx.x >> lane_bits : threadIdx.x & (per_block - 1);
+  const unsigned part = plan.split.count == 1 ? 0 : blockIdx.x / blocks_per_part;
+  const int64_t output = int64_t{blockIdx.x - part * blocks_per_part} * per_block + slot;
+
+  const Position at = outputs[at_most(output, outputs.count() - 1)];
+  const bool active = output < outputs.count() && op.wanted(at.matrix, at.row, at.column);
+  State state = op.start(at.matrix, at.row, at.column);
+  const int64_t first = part * plan.split.length;
+  if (active) {
+    accumulate(state, op.line(at.matrix, at.row, at.column), first + lane, plan.lanes,
+               at_most(first + plan.split.length, depth));
+  }
+
+  State* states = dynamic_shared<State>();
+  const int lane_step = plan.lanes_adjacent ? 1 : per_block;
+  for (int half = plan.lanes / 2; half > 0; half /= 2) {
+    if (lane >= half && lane < 2 * half) states[threadIdx.x] = state;
+    __syncthreads();
+    if (lane < half) state.merge(states[threadIdx.x + half * lane_step]);
+  }
+  if (lane != 0 || !active) return;
+  if (plan.split.count == 1) return op.finish(at.matrix, at.row, at.column, state);
+  partials[output * plan.split.count + part] = state;
+}
+
+// A warp for each output.
+template <class Op>
+__global__ void __launch_bounds__(kThreads)
+    merge_parts_kernel(const Op op, const Numbering outputs, int64_t parts, const typename Op::State* partials) {
+  const int64_t output = global_thread() / kWarp;
+  if (output >= outputs.count()) return;
+  const Position at = outputs[output];
+  if (!op.wanted(at.matrix, at.row, at.column)) return;
+  typename Op::State state = op.start(at.matrix, at.row, at.column);
+  for (int64_t part = threadIdx.x % kWarp; part < parts; part += kWarp) state.merge(partials[output * parts + part]);
+  merge_warp(state);
+  if (threadIdx.x % kWarp == 0) op.finish(at.matrix, at.row, at.column, state);
+}
+
+// Runs a reduction whose output out[i, j] reads left[i, :] and right[:, j].
+template <class Op>
+void reduce_lines(const Call& call, const Op& op, const Layout& out, const Layout& left, const Layout& right) {
+  using State = typename Op::State;
+  const LinePlan plan = plan_lines(out, left, right, gpu(call).multiprocessors);
+  const Numbering outputs(out.shape(), plan.outputs_along_rows);
+  const int64_t blocks = ceil_div(out.count(), kThreads / plan.lanes);
+  Held<Matrices<State>> partials;
+  if (plan.split.count > 1) partials = call.scratch<State>({1, out.count(), plan.split.count});
+  launch<lines_kernel<Op>>(call, {blocks * plan.split.count, kThreads, kThreads * sizeof(State)}, op, outputs, plan,
+                           left.columns, static_cast<unsigned>(blocks), partials.data);
+  if (!partials) return;
+  launch<merge_parts_kernel<Op>>(call, {ceil_div(out.count() * kWarp, kThreads)}, op, outputs, plan.split.count,
+                                 partials.data);
+}
+
+}  // namespace sparring::cuda

@@ -1,0 +1,161 @@
+// The log product.
+#include "cuda/factored.cuh"
+#include "cuda/kernels.h"
+#include "cuda/small.cuh"
+
+namespace sparring::cuda {
+namespace {
+
+// Term by term: for every output, or if Mending for those that the GEMM marked with NaN.
+template <class T, bool Mending>
+struct DirectLog : Reduction<LogSum<T>> {
+  Product<T> problem;
+
+  __device__ __forceinline__ bool wanted(int64_t matrix, int64_t row, int64_t column) const {
+    return !Mending || is_nan(problem.out(matrix, row, column));
+  }
+  __device__ __forceinline__ Terms<MaxPlus, T> line(int64_t matrix, int64_t row, int64_t column) const {
+    return {problem, matrix, row, column};
+  }
+  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const LogSum<T>& sum) const {
+    if (Mending) return sum.result().store(problem, matrix, row, column);
+    sum.result().store_unshifted(problem, matrix, row, column);
+  }
+};
+
+// Replaces each row of the panel by exp(row - its maximum).
+template <class T>
+__device__ __forceinline__ void exponentiate_rows(const small::Group<T>& group, const small::Panel<T>& scores,
+                                                  const small::Panel<T>& shifts, const Matrices<T>& recorded) {
+  for (unsigned index = threadIdx.x; index < group.count * scores.rows; index += kThreads) {
+    const int matrix = index / scores.rows;
+    const int row = index - matrix * scores.rows;
+    T* line = &scores(matrix, row, 0);
+    Extent<T> extent;
+#pragma unroll 4
+    for (int k = 0; k < scores.columns; ++k) extent.highest = std::fmax(extent.highest, line[k * scores.column_pitch]);
+    const T shift = extent.shift();
+#pragma unroll 4
+    for (int k = 0; k < scores.columns; ++k) {
+      line[k * scores.column_pitch] = fast_exp(line[k * scores.column_pitch] - shift);
+    }
+    shifts(matrix, row, 0) = shift;
+    if (recorded) recorded(group.first + matrix, row, 0) = shift;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) small_log_kernel(const Product<T> product, const small::Plan plan) {
+  small::Group<T> group(product.out.batch, plan.capacity);
+  const auto a = group.stage(product.a, plan.a);
+  const auto b = group.stage(product.b, plan.b);
+  const auto sums = group.reserve(a.rows, b.columns);
+  const auto row_shift = group.reserve(a.rows, 1);
+  const auto column_shift = group.reserve(b.columns, 1);
+  group.await();
+
+  exponentiate_rows(group, a, row_shift, product.record.row_shift);
+  exponentiate_rows(group, b.transposed(), column_shift, product.record.column_shift.transposed());
+  __syncthreads();
+  group.gemm(a, b, sums);
+  __syncthreads();
+
+  const T floor = certified_floor<T>(a.columns);
+  bool failed = false;
+  plan.out(group.count, [&](int matrix, int row, int column) {
+    const T sum = sums(matrix, row, column);
+    const T shift = row_shift(matrix, row, 0) + column_shift(matrix, column, 0);
+    failed |= !(sum >= floor);
+    LogResult<T>::factored(shift, sum).store(product, group.first + matrix, row, column);
+  });
+  if (!failed) return;
+
+  // A thread meets the same outputs again, so these stores follow the ones above.
+  const DirectLog<T, true> direct{{}, product};
+  plan.out(group.count, [&](int matrix, int row, int column) {
+    if (sums(matrix, row, column) >= floor) return;
+    const int64_t index = group.first + matrix;
+    direct.finish(index, row, column, reduce_alone(direct, index, row, column, a.columns));
+  });
+}
+
+template <class T>
+void log_small(const Call& call, const Product<T>& product) {
+  const auto& [a, b, out, record, indices] = product;
+  const int elements = small::panel_size(a.rows, a.columns) + small::panel_size(b.rows, b.columns) +
+                       small::panel_size(out.rows, out.columns) + small::panel_size(out.rows + out.columns, 1);
+  const small::Plan plan = small::plan<T>(a, b, out, elements);
+  launch<small_log_kernel<T>>(call, plan.grid, product, plan);
+}
+
+template <class T>
+struct RowExtents : Reduction<Range<T>> {
+  Matrices<const T> scores;
+  Matrices<T> shift, span;
+
+  __device__ __forceinline__ Strided<const T> line(int64_t matrix, int64_t row, int64_t) const {
+    return row_of(scores, matrix, row);
+  }
+  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t, const Range<T>& range) const {
+    shift(matrix, row, 0) = range.extent.shift();
+    span(matrix, row, 0) = range.extent.span();
+  }
+};
+
+// The shift and the span of each row, shaped [batch, rows, 1].
+template <class T>
+struct Extents {
+  // `recorded` gets the shifts too, if it is present.
+  Extents(const Call& call, const Matrices<const T>& scores, const Matrices<T>& recorded) {
+    const bool shared = scores.batch_stride == 0 && scores.batch > 1;
+    storage = call.scratch<T>({shared ? 1 : scores.batch, 2, scores.rows});
+    span = {{{storage.batch, scores.rows, 1}, storage.batch_stride, 1, 0}, storage.data};
+    shift = recorded && !shared ? recorded : Matrices<T>(span, storage.data + scores.rows);
+    reduce_lines(call, RowExtents<T>{{}, scores, shift, span}, span, scores, scores.transposed());
+    if (!shared) return;
+    shift.batch = span.batch = scores.batch;
+    shift.batch_stride = span.batch_stride = 0;
+    if (recorded) copy(call, shift, recorded);
+  }
+
+  Held<Matrices<T>> storage;
+  Matrices<T> shift, span;
+};
+
+template <class T>
+void log_tiles(const Call& call, const Product<T>& product) {
+  const auto& [a, b, out, record, indices] = product;
+  const Extents<T> rows(call, a, record.row_shift);
+  const Extents<T> columns(call, b.transposed(), record.column_shift.transposed());
+  constexpr auto kShifted = Factor<T>::Kind::shifted_by_line;
+  const CertifiedLog<T> epilogue{out,
+                                 record.value,
+                                 record.sum,
+                                 rows.shift,
+                                 rows.span,
+                                 columns.shift.transposed(),
+                                 columns.span.transposed(),
+                                 certified_floor<T>(product.depth())};
+  const HeldHints hints =
+      factored_gemm<T>(call, {kShifted, a, rows.shift}, {kShifted, b.transposed(), columns.shift}, epilogue);
+  reduce_wanted<T>(call, DirectLog<T, true>{{}, product}, out, {hints});
+}
+
+}  // namespace
+
+template <class T>
+void log_product(const Call& call, const Product<T>& product) {
+  switch (choose_regime(product.out, product.depth(), sizeof(T))) {
+    case Regime::lines:
+      return reduce_lines(call, DirectLog<T, false>{{}, product}, product.out, product.a, product.b);
+    case Regime::small:
+      return log_small(call, product);
+    case Regime::tiles:
+      return log_tiles(call, product.out.runs_along_rows() ? product : product.transposed());
+  }
+}
+
+template void log_product(const Call&, const Product<float>&);
+template void log_product(const Call&, const Product<double>&);
+
+}  // namespace sparring::cuda

@@ -1,0 +1,189 @@
+// The derivatives of the log product.
+#include "cuda/direct_marginals.cuh"
+#include "cuda/kernels.h"
+#include "cuda/small.cuh"
+
+namespace sparring::cuda {
+namespace {
+
+template <class T>
+void marginals_by_lines(const Call& call, const Marginals<T>& problem) {
+  for (const Marginals<T>& side : {problem, problem.transposed()}) {
+    if (!side.to_a) continue;
+    reduce_lines(call, SumOverColumns<T, false>{{}, side}, side.to_a, side.record.sum, side.b.transposed());
+  }
+  if (problem.to_out) reduce_lines(call, SumOverDepth<T, false>{{}, problem}, problem.to_out, problem.a, problem.b);
+}
+
+// factor / sum where that can go through a GEMM, and otherwise 0.
+template <class T>
+__device__ __forceinline__ T usable_quotient(T factor, T sum, bool& any_left_out) {
+  const T quotient = factor / sum;
+  const bool usable = quotient_is_usable<T>(quotient, sum);
+  any_left_out |= !usable && sum != 0 && factor != 0;
+  return usable ? quotient : 0;
+}
+
+// Both first-order gradients of many small products. `grad` is factor_out as T.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    small_backward_kernel(const Marginals<T> problem, const Marginals<T> transposed, const Matrices<const T> grad,
+                          const small::Plan plan, const small::Walk row_walk, const small::Walk column_walk) {
+  small::Group<T> group(problem.a.batch, plan.capacity);
+  const auto a = group.stage(problem.a, plan.a);
+  const auto b = group.stage(problem.b, plan.b);
+  const auto quotients = group.stage(grad, plan.out);
+  const auto row_shift = group.stage(problem.record.row_shift, row_walk);
+  const auto column_shift = group.stage(problem.record.column_shift.transposed(), column_walk);
+  // The results take the place of the recorded sums once those are used up.
+  small::Group<T> reused = group;
+  const auto sums = reused.stage(problem.record.sum, plan.out);
+  const auto to_a = group.reserve(a.rows, a.columns);
+  const auto to_b = group.reserve(b.rows, b.columns);
+  group.await();
+
+  bool left_out = false;
+  plan.a(group.count, [&](int m, int i, int k) { a(m, i, k) = derivative_factor(a(m, i, k), row_shift(m, i, 0)); });
+  plan.b(group.count, [&](int m, int k, int j) { b(m, k, j) = derivative_factor(b(m, k, j), column_shift(m, j, 0)); });
+  plan.out(group.count, [&](int m, int i, int j) {
+    quotients(m, i, j) = usable_quotient(quotients(m, i, j), sums(m, i, j), left_out);
+  });
+  left_out = __syncthreads_or(left_out);
+  if (problem.to_a) group.gemm(quotients, b.transposed(), to_a);
+  if (problem.to_b) group.gemm(a.transposed(), quotients, to_b);
+  __syncthreads();
+
+  if (problem.to_a) {
+    plan.a(group.count, [&](int m, int i, int k) { problem.to_a(group.first + m, i, k) = a(m, i, k) * to_a(m, i, k); });
+  }
+  if (problem.to_b) {
+    plan.b(group.count, [&](int m, int k, int j) { problem.to_b(group.first + m, k, j) = b(m, k, j) * to_b(m, k, j); });
+  }
+  if (!left_out) return;
+
+  // A thread meets the same elements again, so these additions follow the stores above.
+  const auto add_left_out = [&](const Marginals<T>& side, int64_t matrix, int row, int k) {
+    const typename SumOverColumns<T, true>::Line line{side, matrix, row, k, side.a(matrix, row, k)};
+    T total = 0;
+    for (int column = 0; column < side.b.columns; ++column) total += line(column);
+    side.to_a(matrix, row, k) += total;
+  };
+  if (problem.to_a) plan.a(group.count, [&](int m, int i, int k) { add_left_out(problem, group.first + m, i, k); });
+  if (problem.to_b) plan.b(group.count, [&](int m, int k, int j) { add_left_out(transposed, group.first + m, j, k); });
+}
+
+template <class T>
+void backward_small(const Call& call, const Marginals<T>& problem) {
+  const Layout& out = problem.record.sum;
+  const int operands = small::panel_size(out.rows, problem.a.columns) + small::panel_size(problem.b.rows, out.columns);
+  const int result = small::panel_size(out.rows, out.columns);
+  const int elements = operands + result + small::panel_size(out.rows + out.columns, 1) + std::max(operands, result);
+  const small::Plan plan = small::plan<T>(problem.a, problem.b, out, elements);
+  const auto grad = call.widened<T>(problem.factor_out);
+  launch<small_backward_kernel<T>>(call, plan.grid, problem, problem.transposed(), Matrices<const T>(grad), plan,
+                                   small::Walk(out.rows, 1), small::Walk(out.columns, 1));
+}
+
+// A warp for each square of outputs. `factors` may be absent, or be `quotients` itself.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    quotients_kernel(const Matrices<const T> factors, const Matrices<const T> sums, const Matrices<T> quotients,
+                     const Matrices<unsigned char> squares, const Numbering numbering) {
+  constexpr int kAtOnce = 8;
+  if (global_thread() / kWarp >= numbering.count()) return;
+  const Position square = numbering[global_thread() / kWarp];
+  const int64_t column = square.column * left_out::kSquare + threadIdx.x % kWarp;
+  const int64_t end = column < sums.columns ? at_most((square.row + 1) * left_out::kSquare, sums.rows) : 0;
+  bool any_left_out = false;
+  for (int64_t top = square.row * left_out::kSquare; top < end; top += kAtOnce) {
+    T factor[kAtOnce], sum[kAtOnce];
+#pragma unroll
+    for (int r = 0; r < kAtOnce; ++r) {
+      factor[r] = factors && top + r < end ? factors(square.matrix, top + r, column) : 1;
+      sum[r] = top + r < end ? sums(square.matrix, top + r, column) : 1;
+    }
+#pragma unroll
+    for (int r = 0; r < kAtOnce; ++r) {
+      if (top + r < end) quotients(square.matrix, top + r, column) = usable_quotient(factor[r], sum[r], any_left_out);
+    }
+  }
+  any_left_out = __any_sync(kWholeWarp, any_left_out);
+  if (threadIdx.x % kWarp == 0) squares(square.matrix, square.row, square.column) = any_left_out;
+}
+
+// multiplier * exp(scores - shift), for a shift that follows the columns. The GEMM does it all if there is no multiplier.
+template <class T>
+Held<Factor<T>> weighted_factor(const Call& call, const Matrices<const T>& scores, const Matrices<const T>& shift,
+                                const Matrices<const T>& multiplier) {
+  const Factor<T> factor{Factor<T>::Kind::shifted_by_depth, scores, shift};
+  if (!multiplier) return factor;
+  const auto values = materialise(call, factor, multiplier);
+  return {{Factor<T>::Kind::plain, values, {}}, values.memory};
+}
+
+template <class T>
+void sum_over_columns(const Call& call, const Marginals<T>& problem, const Matrices<const T>& quotients,
+                      const Matrices<const unsigned char>& squares) {
+  const Factor<T> x{Factor<T>::Kind::plain, quotients, {}};
+  const Held<Factor<T>> y = weighted_factor<T>(call, problem.b, problem.record.column_shift, problem.factor_b);
+  const TimesOwnFactor<T> epilogue{problem.to_a, problem.a, repeated_along_rows<T>(problem.record.row_shift)};
+  if (problem.to_a.runs_along_rows()) {
+    factored_gemm<T>(call, x, y, epilogue);
+  } else {
+    factored_gemm<T>(call, y, x, epilogue.transposed());
+  }
+  left_out::add(call, problem, squares);
+}
+
+template <class T>
+void sum_over_rows_and_columns(const Call& call, const Marginals<T>& problem) {
+  const Shape out = problem.record.sum.shape();
+  const Held<AnyMatrices> scratch = call.scratch(kDTypeOf<T>, out, 16 / sizeof(T));
+  const auto quotients = scratch.as<T>();
+  const auto squares = call.scratch<unsigned char>(
+      {out.batch, ceil_div(out.rows, left_out::kSquare), ceil_div(out.columns, left_out::kSquare)});
+  Matrices<const T> factors = problem.factor_out.template as<const T>();
+  if (factors && problem.factor_out.dtype != kDTypeOf<T>) {
+    copy(call, problem.factor_out, quotients);
+    factors = quotients;
+  }
+  launch<quotients_kernel<T>>(call, {ceil_div(squares.count() * kWarp, kThreads)}, factors,
+                              Matrices<const T>(problem.record.sum), quotients, Matrices<unsigned char>(squares),
+                              Numbering(squares.shape()));
+  if (problem.to_a) sum_over_columns<T>(call, problem, quotients, squares);
+  if (problem.to_b) sum_over_columns<T>(call, problem.transposed(), quotients.transposed(), squares.transposed());
+}
+
+template <class T>
+void sum_over_depth(const Call& call, const Marginals<T>& problem) {
+  constexpr auto kPlain = Factor<T>::Kind::plain;
+  // The depth is the rows of b here, and its shifts follow its columns.
+  const auto by_columns = [&](const Marginals<T>& side) {
+    return materialise<T>(call, {Factor<T>::Kind::shifted_by_depth, side.b, side.record.column_shift}, side.factor_b);
+  };
+  const auto x = by_columns(problem.transposed());
+  const auto y = by_columns(problem);
+  const HeldHints hints = factored_gemm<T>(call, {kPlain, x.transposed(), {}}, {kPlain, y.transposed(), {}},
+                                           OverRecordedSum<T>{problem.to_out, problem.record.sum});
+  reduce_wanted<T>(call, SumOverDepth<T, true>{{}, problem}, problem.to_out, {hints});
+}
+
+}  // namespace
+
+template <class T>
+void marginals(const Call& call, const Marginals<T>& problem) {
+  const Regime regime = choose_regime(problem.record.sum, problem.a.columns, sizeof(T));
+  if (regime == Regime::tiles) {
+    if (problem.to_a || problem.to_b) sum_over_rows_and_columns(call, problem);
+    if (problem.to_out) sum_over_depth(call, problem);
+    return;
+  }
+  const bool first_order = problem.factor_out && !problem.factor_a && !problem.factor_b && !problem.to_out;
+  if (regime == Regime::small && first_order) return backward_small(call, problem);
+  marginals_by_lines(call, problem);
+}
+
+template void marginals(const Call&, const Marginals<float>&);
+template void marginals(const Call&, const Marginals<double>&);
+
+}  // namespace sparring::cuda

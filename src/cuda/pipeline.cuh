@@ -1,0 +1,63 @@
+// A ring of shared-memory slots between producer warps and consumer warps.
+#pragma once
+
+#include "cuda/runtime.cuh"
+
+namespace sparring::cuda {
+
+// Every thread holds its own copy, and walks the ring in step with the rest of its warp.
+template <int Slots>
+class Pipeline {
+ public:
+  static constexpr int kBarrierBytes = 2 * Slots * 8;
+
+  // The whole block must call this.
+  __device__ __forceinline__ Pipeline(unsigned barriers, int producer_warps, int consumer_warps) : barriers_(barriers) {
+    if (threadIdx.x < 2 * Slots) {
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers + 8 * threadIdx.x),
+                   "r"(threadIdx.x < Slots ? producer_warps : consumer_warps)
+                   : "memory");
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ int slot() const { return slot_; }
+
+  // A new barrier counts as having finished the phase before its first, so the first lap does not wait.
+  __device__ __forceinline__ void await_empty() const { await(barriers_ + 8 * (Slots + slot_), lap_ ^ 1); }
+  __device__ __forceinline__ void await_full() const { await(barriers_ + 8 * slot_, lap_); }
+  __device__ __forceinline__ void mark_full() { arrive_and_advance(barriers_ + 8 * slot_); }
+  __device__ __forceinline__ void mark_empty() { arrive_and_advance(barriers_ + 8 * (Slots + slot_)); }
+
+ private:
+  __device__ __forceinline__ static void await(unsigned barrier, unsigned parity) {
+    unsigned done;
+    do {
+#if __CUDA_ARCH__ >= 900
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#else
+      asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#endif
+                   : "=r"(done)
+                   : "r"(barrier), "r"(parity)
+                   : "memory");
+    } while (done == 0);
+  }
+
+  __device__ __forceinline__ void arrive_and_advance(unsigned barrier) {
+    __syncwarp();
+    if (threadIdx.x % kWarp == 0) {
+      asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
+    }
+    if (++slot_ == Slots) {
+      slot_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+  unsigned barriers_;
+  int slot_ = 0;
+  unsigned lap_ = 0;
+};
+
+}  // namespace sparring::cuda

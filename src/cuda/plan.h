@@ -1,0 +1,73 @@
+// From a problem's shape to the kind of kernel that runs it. Plain C++, so that it is tested without a GPU.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "core/matrices.h"
+
+namespace sparring::cuda {
+
+enum class Regime {
+  lines,  // each output is its own reduction: tiny problems, and vectors
+  small,  // a block holds whole matrices in shared memory
+  tiles,  // a block holds a tile of one product
+};
+
+inline constexpr int kSmallSide = 64;
+
+inline Regime choose_regime(Shape out, int64_t depth, int64_t element_bytes) {
+  constexpr int64_t kThinSide = 4;
+  constexpr int64_t kTinyTerms = int64_t{1} << 22;
+  if (std::min(out.rows, out.columns) <= kThinSide || out.count() <= kTinyTerms / depth) return Regime::lines;
+  const int64_t side = element_bytes == 4 ? kSmallSide : kSmallSide * 3 / 4;
+  return std::max({out.rows, out.columns, depth}) <= side ? Regime::small : Regime::tiles;
+}
+
+// The reduction axis in `count` parts of `length` terms; the last may be shorter.
+struct Split {
+  int64_t count;
+  int64_t length;
+};
+
+// Cuts `depth` into at most `wanted` parts, each a multiple of `multiple` and, if there are several, at least `shortest`.
+inline Split split_depth(int64_t depth, int64_t wanted, int64_t multiple, int64_t shortest) {
+  const int64_t count = std::max<int64_t>(1, std::min(wanted, depth / shortest));
+  const int64_t length = round_up(ceil_div(depth, count), multiple);
+  return {ceil_div(depth, length), length};
+}
+
+// The most parts whose partial results together are no larger than the operands and the result.
+inline int64_t affordable_parts(Shape out, int64_t depth) {
+  return 1 + depth * (out.rows + out.columns) / (out.rows * out.columns);
+}
+
+// How threads share out a set of reductions.
+struct LinePlan {
+  bool outputs_along_rows;  // the way that neighbouring outputs lie
+  bool lanes_adjacent;      // whether neighbouring threads take one output's terms, or neighbouring outputs
+  int lanes;                // threads of one block on each output: a power of two
+  Split split;              // blocks on each output
+};
+
+// out[i, j] reduces left[i, :] with right[:, j]. Loads are coalesced on whichever of the three arrays is largest.
+inline LinePlan plan_lines(const Layout& out, const Layout& left, const Layout& right, int multiprocessors) {
+  constexpr int64_t kBlock = 256;
+  const int64_t depth = left.columns;
+  const int64_t outputs = out.count();
+  const int64_t busy_threads = int64_t{multiprocessors} * 1024;
+  LinePlan plan{out.runs_along_rows(), false, 1, {}};
+  if (depth >= std::min(out.rows, out.columns)) {
+    plan.outputs_along_rows = out.columns >= out.rows;
+    plan.lanes_adjacent = plan.outputs_along_rows && out.columns > 1 ? !right.runs_along_rows() : left.runs_along_rows();
+  }
+  const auto floor_power = [](int64_t n) { return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(n))); };
+  int64_t lanes = plan.lanes_adjacent ? floor_power(std::clamp<int64_t>(depth / 16, 1, 32)) : 1;
+  const int64_t most_lanes = plan.lanes_adjacent ? kBlock : kBlock / floor_power(std::min<int64_t>(outputs, 32));
+  while (lanes < most_lanes && outputs * lanes < busy_threads && depth > 8 * lanes) lanes *= 2;
+  plan.lanes = static_cast<int>(lanes);
+  plan.split = split_depth(depth, busy_threads / (outputs * lanes), lanes, 32 * lanes);
+  return plan;
+}
+
+}  // namespace sparring::cuda

@@ -1,0 +1,108 @@
+// The ordinary product, by cuBLAS.
+#include <cublas_v2.h>
+
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/kernels.h"
+#include "cuda/runtime.cuh"
+
+namespace sparring::cuda {
+namespace {
+
+void check_blas(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS) {
+    throw std::runtime_error(std::string("sparring: cuBLAS failed: ") + cublasGetStatusString(status));
+  }
+}
+
+// One handle for each device, so a thread's first call never has to create one while a graph is being captured.
+struct SharedHandle {
+  std::mutex mutex;
+  cublasHandle_t handle = nullptr;
+};
+
+cudaDataType blas_type(DType dtype) {
+  switch (dtype) {
+    case DType::float64:
+      return CUDA_R_64F;
+    case DType::float16:
+      return CUDA_R_16F;
+    case DType::bfloat16:
+      return CUDA_R_16BF;
+    default:
+      return CUDA_R_32F;
+  }
+}
+
+bool is_blas_row_major(const Layout& layout) {
+  return (layout.columns == 1 || layout.column_stride == 1) && (layout.rows == 1 || layout.row_stride >= layout.columns) &&
+         layout.batch_stride >= 0;
+}
+
+int64_t leading_dimension(const Layout& layout) { return layout.rows == 1 ? layout.columns : layout.row_stride; }
+
+// An operand that cuBLAS can read: row-major, or the transpose of that.
+struct BlasOperand {
+  BlasOperand(const Call& call, const AnyMatrices& source) : stored(source) {
+    if (is_blas_row_major(source)) return;
+    if (is_blas_row_major(source.transposed())) {
+      stored = source.transposed();
+      operation = CUBLAS_OP_T;
+    } else {
+      stored = call.copy_of(source, source.dtype);
+    }
+  }
+
+  Held<AnyMatrices> stored;
+  cublasOperation_t operation = CUBLAS_OP_N;
+};
+
+// out = a @ b + keep * out, for a row-major out. cuBLAS is column-major, so it computes the transpose.
+void run_blas(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out, double keep) {
+  const BlasOperand left(call, b);
+  const BlasOperand right(call, a);
+  const int64_t problem_bytes = (a.rows * a.columns + b.rows * b.columns + out.count()) * size_of(out.dtype);
+  const int64_t workspace_bytes = std::min<int64_t>(round_up(problem_bytes, 256), 32 << 20);
+  const auto workspace = call.allocate(workspace_bytes + 256);
+  const auto aligned_workspace = round_up(reinterpret_cast<uintptr_t>(workspace.get()), 256);
+
+  const bool wide = out.dtype == DType::float64;
+  const double wide_scalars[] = {1, keep};
+  const float scalars[] = {1, static_cast<float>(keep)};
+  const auto scalar = [&](int index) { return wide ? static_cast<const void*>(wide_scalars + index) : scalars + index; };
+  const bool tf32 = out.dtype == DType::float32 && call.context.allow_tf32;
+  const cudaDataType type = blas_type(out.dtype);
+
+  static SharedHandle handles[kMaxDevices];
+  SharedHandle& shared = handles[call.device.index];
+  const std::lock_guard lock(shared.mutex);
+  if (shared.handle == nullptr) {
+    check_blas(cublasCreate(&shared.handle));
+    check_blas(cublasSetMathMode(shared.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+  }
+  check_blas(cublasSetStream(shared.handle, stream_of(call)));
+  check_blas(cublasSetWorkspace(shared.handle, reinterpret_cast<void*>(aligned_workspace), workspace_bytes));
+  check_blas(cublasGemmStridedBatchedEx_64(
+      shared.handle, left.operation, right.operation, out.columns, out.rows, a.columns, scalar(0), left.stored.data, type,
+      leading_dimension(left.stored), left.stored.batch_stride, right.stored.data, type, leading_dimension(right.stored),
+      right.stored.batch_stride, scalar(1), out.data, type, leading_dimension(out), out.batch_stride, out.batch,
+      wide ? CUBLAS_COMPUTE_64F : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+}
+
+}  // namespace
+
+void gemm(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out) {
+  if (is_blas_row_major(out)) return run_blas(call, a, b, out, 0);
+  if (is_blas_row_major(out.transposed())) return run_blas(call, b.transposed(), a.transposed(), out.transposed(), 0);
+  const Held<AnyMatrices> result = call.scratch(out.dtype, out.shape());
+  run_blas(call, a, b, result, 0);
+  copy(call, result, out);
+}
+
+void gemm_add(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out) {
+  run_blas(call, a, b, out, 1);
+}
+
+}  // namespace sparring::cuda

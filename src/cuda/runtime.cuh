@@ -1,0 +1,62 @@
+// Devices, errors and launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/backend.h"
+
+namespace sparring::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kWholeWarp = 0xffffffffU;
+inline constexpr int kThreads = 256;
+inline constexpr int kMaxDevices = 64;
+// The most shared memory that a block can have on every supported GPU.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
+
+void check(cudaError_t status, const char* action);
+
+struct Gpu {
+  int multiprocessors;
+  bool runs_hopper_kernels;
+};
+
+const Gpu& gpu(int device_index);
+inline const Gpu& gpu(const Call& call) { return gpu(call.device.index); }
+inline cudaStream_t stream_of(const Call& call) { return static_cast<cudaStream_t>(call.context.stream); }
+
+struct Grid {
+  int64_t blocks;
+  int threads = kThreads;
+  int shared_bytes = 0;
+};
+
+template <auto Kernel, class... Arguments>
+void launch(const Call& call, Grid grid, const Arguments&... arguments) {
+  if (grid.shared_bytes > 48 * 1024) {
+    static std::atomic<bool> raised[kMaxDevices];
+    if (!raised[call.device.index].load(std::memory_order_acquire)) {
+      const int limit = std::max(grid.shared_bytes, kPortableSharedBytes);
+      check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "reserve shared memory");
+      raised[call.device.index].store(true, std::memory_order_release);
+    }
+  }
+  if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launch 2^31 blocks or more");
+  Kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream_of(call)>>>(arguments...);
+  check(cudaGetLastError(), "launch a kernel");
+}
+
+template <class T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ __align__(16) unsigned char dynamic_shared_bytes[];
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+}  // namespace sparring::cuda

@@ -1,0 +1,114 @@
+// The max and min products, and their gradient.
+#include "cuda/lines.cuh"
+#include "cuda/select_tiles.cuh"
+#include "cuda/small.cuh"
+
+namespace sparring::cuda {
+namespace {
+
+template <class S, class T>
+struct SelectLines : Reduction<Best<S, T>> {
+  Product<T> problem;
+
+  __device__ __forceinline__ Terms<S, T> line(int64_t matrix, int64_t row, int64_t column) const {
+    return {problem, matrix, row, column};
+  }
+  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const Best<S, T>& best) const {
+    problem.store(matrix, row, column, best.value);
+    if (problem.indices) problem.indices(matrix, row, column) = best.index();
+  }
+};
+
+template <class T>
+struct Winner {
+  T value;
+  int k;
+};
+
+template <class S, class T, bool Indices>
+__global__ void __launch_bounds__(kThreads) small_select_kernel(const Product<T> product, const small::Plan plan) {
+  small::Group<T> group(product.out.batch, plan.capacity);
+  const auto a = group.stage(product.a, plan.a);
+  const auto b = group.stage(product.b, plan.b);
+  const auto values = group.reserve(a.rows, b.columns);
+  const auto places = group.reserve(a.rows, b.columns);
+  group.await();
+  group.multiply(
+      a, b, Winner<T>{S::kEmpty, -1},
+      [](Winner<T>& winner, T x, T y, int k) {
+        const T term = S::times(x, y);
+        if (Indices && S::beats(term, winner.value)) winner.k = k;
+        winner.value = pick<S>(winner.value, term);
+      },
+      [&](int matrix, int row, int column, Winner<T> winner) {
+        values(matrix, row, column) = winner.value;
+        if (Indices) places(matrix, row, column) = is_nan(winner.value) ? -1 : winner.k;
+      });
+  __syncthreads();
+  plan.out(group.count, [&](int matrix, int row, int column) {
+    product.store(group.first + matrix, row, column, values(matrix, row, column));
+    if (Indices) product.indices(group.first + matrix, row, column) = static_cast<int>(places(matrix, row, column));
+  });
+}
+
+template <class S, class T>
+void select_small(const Call& call, const Product<T>& product) {
+  const auto& [a, b, out, record, indices] = product;
+  const int elements = small::panel_size(a.rows, a.columns) + small::panel_size(b.rows, b.columns) +
+                       small::panel_size(out.rows, out.columns) * (indices ? 2 : 1);
+  const small::Plan plan = small::plan<T>(a, b, out, elements);
+  if (indices) return launch<small_select_kernel<S, T, true>>(call, plan.grid, product, plan);
+  launch<small_select_kernel<S, T, false>>(call, plan.grid, product, plan);
+}
+
+// A thread takes a rectangle of outputs. One thread's additions to an address land in program order, so the result is
+// repeatable if no other thread reaches the same row of grad_a or column of grad_b.
+template <class S, class T>
+struct ScatterRectangle {
+  Scatter<T> problem;
+  int64_t height;
+  int64_t width;
+
+  __device__ void operator()(int64_t matrix, int64_t row, int64_t column) const {
+    for (int64_t n = 0; n < height * width; ++n) {
+      problem.template pass_on<S>(matrix, height > 1 ? n : row, width > 1 ? n : column,
+                                  [](T& element, T amount) { atomicAdd(&element, amount); });
+    }
+  }
+};
+
+}  // namespace
+
+template <class T>
+void select_product(const Call& call, Semiring semiring, const Product<T>& product) {
+  with_selection(semiring, [&]<class S>(S) {
+    switch (choose_regime(product.out, product.depth(), sizeof(T))) {
+      case Regime::lines:
+        return reduce_lines(call, SelectLines<S, T>{{}, product}, product.out, product.a, product.b);
+      case Regime::small:
+        return select_small<S>(call, product);
+      case Regime::tiles:
+        return select_tiles::run<S>(call, product);
+    }
+  });
+}
+
+template <class T>
+void scatter(const Call& call, Semiring semiring, const Scatter<T>& problem) {
+  with_selection(semiring, [&]<class S>(S) {
+    using Job = ScatterRectangle<S, T>;
+    if (!call.context.deterministic) return for_each(call, problem.indices, Job{problem, 1, 1});
+    const auto [batch, rows, columns] = problem.indices.shape();
+    Scatter<T> to_a = problem, to_b = problem;
+    to_a.grad_b = to_b.grad_a = {};
+    if (problem.grad_a) for_each(call, Layout::row_major({batch, rows, 1}), Job{to_a, 1, columns});
+    if (problem.grad_b) for_each(call, Layout::row_major({batch, 1, columns}), Job{to_b, rows, 1});
+  });
+}
+
+template void select_product(const Call&, Semiring, const Product<float>&);
+template void select_product(const Call&, Semiring, const Product<double>&);
+template void scatter(const Call&, Semiring, const Scatter<float>&);
+template void scatter(const Call&, Semiring, const Scatter<double>&);
+
+}  // namespace sparring::cuda

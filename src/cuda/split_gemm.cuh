@@ -1,0 +1,81 @@
+// A float32 GEMM on bfloat16 tensor cores: each factor is split into a high and a low part, and three of the four
+// products of parts are summed. This file is what the host needs; split_gemm_kernel.cuh has the kernel.
+#pragma once
+
+#include "cuda/factored.cuh"
+
+namespace sparring::cuda::split_gemm {
+
+inline constexpr int kTile = 128;
+inline constexpr int kDepth = 32;
+// Tensor cores truncate as they add, so their accumulators move to a rounded float32 total after this many terms.
+inline constexpr int kDrainDepth = 256;
+// That total drifts too, so longer sums are split and added with compensation.
+inline constexpr int64_t kLongestSum = 64 * kDrainDepth;
+
+// One tile of one part of the depth.
+struct Unit {
+  int64_t matrix;
+  int64_t part_matrix;
+  int64_t corner[2];
+  int64_t first;
+  int length;
+};
+
+// Persistent blocks take every gridDim.x-th unit. Units go down strips of tile rows, so that those in flight together
+// share their operands in L2.
+class Schedule {
+ public:
+  Schedule(Shape tiles, Split split, int64_t depth)
+      : count(static_cast<unsigned>(tiles.count() * split.count)),
+        rows_(static_cast<unsigned>(tiles.rows)),
+        columns_(static_cast<unsigned>(tiles.columns)),
+        parts_(static_cast<unsigned>(split.count)),
+        length_(static_cast<int>(split.length)),
+        by_tiles_(tiles.rows * tiles.columns),
+        by_strip_(kStrip * tiles.columns),
+        by_parts_(split.count),
+        depth_(depth) {}
+
+  __device__ __forceinline__ Unit operator[](unsigned index) const {
+    const unsigned part_matrix = by_tiles_.divide(index);
+    const unsigned matrix = by_parts_.divide(part_matrix);
+    const unsigned tile = index - part_matrix * rows_ * columns_;
+    const unsigned top = by_strip_.divide(tile) * kStrip;
+    const unsigned height = min(rows_ - top, kStrip);
+    const unsigned place = tile - top * columns_;
+    const unsigned column = place / height;
+    const int64_t first = int64_t{part_matrix - matrix * parts_} * length_;
+    return {matrix,
+            part_matrix,
+            {int64_t{top + place - column * height} * kTile, int64_t{column} * kTile},
+            first,
+            static_cast<int>(at_most<int64_t>(depth_ - first, length_))};
+  }
+
+  unsigned count;
+
+ private:
+  static constexpr unsigned kStrip = 12;
+  unsigned rows_, columns_, parts_;
+  int length_;
+  Divisor by_tiles_, by_strip_, by_parts_;
+  int64_t depth_;
+};
+
+// If `partial` is present, raw sums go there and the epilogue and the hints are not used.
+template <class Epilogue>
+struct Job {
+  Factor<float> factors[2];
+  Schedule schedule;
+  Epilogue epilogue;
+  Matrices<float> partial;
+  Matrices<unsigned char> hints;
+};
+
+template <class Epilogue>
+void launch_portable(const Call& call, const Job<Epilogue>& job);
+template <class Epilogue>
+void launch_hopper(const Call& call, const Job<Epilogue>& job);
+
+}  // namespace sparring::cuda::split_gemm

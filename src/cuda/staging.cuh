@@ -1,0 +1,85 @@
+// Asynchronous copies into shared memory. They move single elements, so any strides and alignment run at one rate.
+#pragma once
+
+#include "cuda/runtime.cuh"
+
+namespace sparring::cuda {
+
+template <class T>
+__device__ __forceinline__ void copy_async(T* shared, const T* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global), "n"(sizeof(T))
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most Pending of this thread's committed groups are unfinished.
+template <int Pending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Four elements that move as 16-byte words.
+template <class T>
+struct alignas(16) Quad {
+  T item[4];
+};
+
+// Walks Rows rows of a matrix from left to right, Depth columns at a time. A block of kThreads copies each tile to
+// shared memory, where (row, k) lies at row * RowPitch + k * DepthPitch.
+template <class T, int Rows, int Depth, int RowPitch, int DepthPitch>
+class TileStream {
+ public:
+  __device__ __forceinline__ TileStream(const Matrices<const T>& source, int64_t matrix, int64_t first_row,
+                                        int64_t first_k)
+      : along_depth_(source.runs_along_rows()),
+        rows_(static_cast<int>(at_most<int64_t>(source.rows - first_row, Rows))),
+        step_(along_depth_ ? kThreads / Depth * source.row_stride : kThreads / Rows * source.column_stride),
+        advance_(Depth * source.column_stride),
+        next_(source.data + source.offset(matrix, first_row + own_row(), first_k + own_k())) {}
+
+  // `depth` columns remain. Slots beyond the matrix get `padding`.
+  __device__ __forceinline__ void copy_next(T* tile, int64_t depth, T padding) {
+    const int columns = static_cast<int>(at_most<int64_t>(depth, Depth));
+    if (along_depth_) {
+      copy<kThreads / Depth, 0>(tile, threadIdx.x / Depth, threadIdx.x % Depth, columns, padding);
+    } else {
+      copy<0, kThreads / Rows>(tile, threadIdx.x % Rows, threadIdx.x / Rows, columns, padding);
+    }
+    next_ += advance_;
+  }
+
+ private:
+  static constexpr int kPerThread = Rows * Depth / kThreads;
+
+  __device__ __forceinline__ int own_row() const { return along_depth_ ? threadIdx.x / Depth : threadIdx.x % Rows; }
+  __device__ __forceinline__ int own_k() const { return along_depth_ ? threadIdx.x % Depth : threadIdx.x / Rows; }
+
+  template <int RowStep, int DepthStep>
+  __device__ __forceinline__ void copy(T* tile, int row, int k, int columns, T padding) const {
+    constexpr int kSlotStep = RowStep * RowPitch + DepthStep * DepthPitch;
+    T* slot = tile + row * RowPitch + k * DepthPitch;
+    const T* source = next_;
+    if (rows_ == Rows && columns == Depth) {
+#pragma unroll
+      for (int n = 0; n < kPerThread; ++n, source += step_) copy_async(slot + n * kSlotStep, source);
+      return;
+    }
+#pragma unroll
+    for (int n = 0; n < kPerThread; ++n, source += step_) {
+      if (row + n * RowStep < rows_ && k + n * DepthStep < columns) {
+        copy_async(slot + n * kSlotStep, source);
+      } else {
+        slot[n * kSlotStep] = padding;
+      }
+    }
+  }
+
+  bool along_depth_;
+  int rows_;
+  int64_t step_;
+  int64_t advance_;
+  const T* next_;
+};
+
+}  // namespace sparring::cuda

@@ -1,0 +1,119 @@
+// The semiring operators. python/sparring/_semiring_ops.py adds their fake, vmap and derivative rules.
+#include "sparring/matmul.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include <string>
+#include <tuple>
+
+#include "torch/tensors.h"
+
+namespace sparring::binding {
+namespace {
+
+// A result that may not be wanted. Operators return a fixed number of tensors, so it is then [batch, 0, 0].
+struct Output {
+  Output(bool wanted, const View& a, int64_t rows, int64_t columns, DType dtype)
+      : tensor(allocate(std::array{a.sizes[0], wanted ? rows : 0, wanted ? columns : 0}, dtype, a.device)) {
+    if (wanted) view = view_of(tensor);
+  }
+
+  Tensor tensor;
+  std::optional<View> view;
+};
+
+DType trace_dtype(const View& a) { return a.dtype == DType::float64 ? DType::float64 : DType::float32; }
+
+// Takes two matrices, or two batches of them.
+Tensor product(const Tensor& a, const Tensor& b, const std::string& semiring, bool allow_tf32) {
+  const View left = view_of(a);
+  const View right = view_of(b);
+  auto sizes = left.sizes;
+  sizes.at(left.rank - 1) = right.sizes.at(right.rank - 1);
+  Tensor out = allocate(std::span(sizes).first(left.rank), left.dtype, left.device);
+  Context context = context_for(left.device);
+  context.allow_tf32 = allow_tf32;
+  matmul(context, semiring_named(semiring), left, right, view_of(out));
+  return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> traced_product(const Tensor& a, const Tensor& b,
+                                                                          const std::string& name,
+                                                                          const std::optional<Tensor>& seeds,
+                                                                          bool with_indices) {
+  const View left = view_of(a);
+  const View right = view_of(b);
+  const Semiring semiring = semiring_named(name);
+  const bool log = semiring == Semiring::log;
+  const int64_t rows = left.sizes[1];
+  const int64_t columns = right.sizes[2];
+  const Output out(true, left, rows, columns, left.dtype);
+  const Output value(true, left, rows, columns, trace_dtype(left));
+  const Output sum(log, left, rows, columns, trace_dtype(left));
+  const Output row_shift(log, left, rows, 1, trace_dtype(left));
+  const Output column_shift(log, left, 1, columns, trace_dtype(left));
+  const Output indices(with_indices, left, rows, columns, DType::int64);
+  matmul(context_for(left.device), semiring, left, right, *out.view,
+         {value.view, sum.view, row_shift.view, column_shift.view, indices.view, view_of(seeds)});
+  return {out.tensor, value.tensor, sum.tensor, row_shift.tensor, column_shift.tensor, indices.tensor};
+}
+
+std::tuple<Tensor, Tensor> route_gradient(const Tensor& a, const Tensor& b, const Tensor& grad, const Tensor& value,
+                                          const std::optional<Tensor>& indices, const std::optional<Tensor>& seeds,
+                                          const std::string& semiring, bool want_a, bool want_b, bool deterministic) {
+  const View left = view_of(a);
+  const View right = view_of(b);
+  const Output to_a(want_a, left, left.sizes[1], left.sizes[2], left.dtype);
+  const Output to_b(want_b, left, right.sizes[1], right.sizes[2], left.dtype);
+  Context context = context_for(left.device);
+  context.deterministic = deterministic;
+  matmul_backward(context, semiring_named(semiring), left, right,
+                  {.value = view_of(value), .indices = view_of(indices), .seeds = view_of(seeds)}, view_of(grad),
+                  to_a.view, to_b.view);
+  return {to_a.tensor, to_b.tensor};
+}
+
+std::tuple<Tensor, Tensor, Tensor> marginals(const Tensor& a, const Tensor& b, const Tensor& value,
+                                             const std::optional<Tensor>& factor_a,
+                                             const std::optional<Tensor>& factor_b,
+                                             const std::optional<Tensor>& factor_out, const Tensor& sum,
+                                             const Tensor& row_shift, const Tensor& column_shift, bool want_a,
+                                             bool want_b, bool want_out) {
+  const View left = view_of(a);
+  const View right = view_of(b);
+  const Output to_a(want_a, left, left.sizes[1], left.sizes[2], left.dtype);
+  const Output to_b(want_b, left, right.sizes[1], right.sizes[2], left.dtype);
+  const Output to_out(want_out, left, left.sizes[1], right.sizes[2], trace_dtype(left));
+  log_marginals(context_for(left.device), left, right,
+                {view_of(value), view_of(sum), view_of(row_shift), view_of(column_shift)},
+                {view_of(factor_a), view_of(factor_b), view_of(factor_out)}, {to_a.view, to_b.view, to_out.view});
+  return {to_a.tensor, to_b.tensor, to_out.tensor};
+}
+
+void register_kernels(torch::stable::detail::StableLibrary& library) {
+  library.impl("product", TORCH_BOX(&product));
+  library.impl("traced_product", TORCH_BOX(&traced_product));
+  library.impl("route_gradient", TORCH_BOX(&route_gradient));
+  library.impl("log_marginals", TORCH_BOX(&marginals));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(sparring, library) {
+  library.def("product(Tensor a, Tensor b, str semiring, bool allow_tf32) -> Tensor");
+  library.def(
+      "traced_product(Tensor a, Tensor b, str semiring, Tensor? seeds, bool with_indices)"
+      " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.def(
+      "route_gradient(Tensor a, Tensor b, Tensor grad, Tensor value, Tensor? indices, Tensor? seeds, str semiring,"
+      " bool want_a, bool want_b, bool deterministic) -> (Tensor, Tensor)");
+  library.def(
+      "log_marginals(Tensor a, Tensor b, Tensor value, Tensor? factor_a, Tensor? factor_b, Tensor? factor_out,"
+      " Tensor sum, Tensor row_shift, Tensor column_shift, bool want_a, bool want_b, bool want_out)"
+      " -> (Tensor, Tensor, Tensor)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
+
+}  // namespace sparring::binding

@@ -1,0 +1,107 @@
+#include "torch/tensors.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+namespace sparring::binding {
+namespace {
+
+// In the order of `DType`.
+const std::array<int32_t, 5>& torch_dtypes() {
+  static const std::array codes{aoti_torch_dtype_float32(), aoti_torch_dtype_float64(), aoti_torch_dtype_float16(),
+                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int64()};
+  return codes;
+}
+
+DType dtype_of(const Tensor& tensor) {
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  const auto* found = std::find(torch_dtypes().begin(), torch_dtypes().end(), code);
+  if (found == torch_dtypes().end()) {
+    throw std::invalid_argument(std::string("tensor: expected a float type or int64, got ") +
+                                torch::headeronly::toString(tensor.scalar_type()));
+  }
+  return static_cast<DType>(found - torch_dtypes().begin());
+}
+
+Device device_of(const Tensor& tensor) {
+  if (tensor.is_cpu()) return {};
+  if (!tensor.is_cuda()) throw std::invalid_argument("tensor: expected a CPU or CUDA device, got another");
+  return Device::cuda(tensor.get_device_index());
+}
+
+// The function lives in libtorch_cuda.so, which a CPU-only PyTorch lacks, so it is looked up and not linked.
+void* current_stream(int device_index) {
+  using Getter = AOTITorchError (*)(int32_t, void**);
+  static const auto getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void* symbol = library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (symbol == nullptr) throw std::runtime_error("sparring: cannot find PyTorch's CUDA library, libtorch_cuda.so");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(getter(device_index, &stream));
+  return stream;
+}
+
+std::shared_ptr<void> allocate_scratch(size_t bytes, Device device) {
+  const std::array words{static_cast<int64_t>((bytes + 7) / 8)};
+  const auto tensor = std::make_shared<Tensor>(allocate(words, DType::int64, device));
+  return {tensor, tensor->data_ptr()};
+}
+
+void run_on_torch_threads(int count, const std::function<void(int)>& work) {
+  torch::stable::parallel_for(0, count, 1, [&](int64_t first, int64_t end) {
+    for (int64_t index = first; index < end; ++index) work(static_cast<int>(index));
+  });
+}
+
+}  // namespace
+
+View view_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  return {tensor.const_data_ptr(), dtype_of(tensor), {sizes.data(), sizes.size()}, {strides.data(), strides.size()},
+          device_of(tensor)};
+}
+
+std::optional<View> view_of(const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(view_of(*tensor)) : std::nullopt;
+}
+
+Tensor allocate(std::span<const int64_t> sizes, DType dtype, Device device) {
+  std::array<int64_t, View::kMaxRank> strides{};
+  int64_t stride = 1;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    strides.at(axis) = stride;
+    stride *= std::max<int64_t>(sizes[axis], 1);
+  }
+  const bool cuda = device.kind == Device::Kind::cuda;
+  AtenTensorHandle handle = nullptr;
+  const AOTITorchError error = aoti_torch_empty_strided(
+      static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), torch_dtypes().at(static_cast<size_t>(dtype)),
+      cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index, &handle);
+  if (error != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("sparring: out of memory for " + std::to_string(stride) + " elements on " +
+                             (cuda ? "cuda:" + std::to_string(device.index) : "cpu"));
+  }
+  return Tensor(handle);
+}
+
+Context context_for(Device device) {
+  Context context;
+  context.allocate = allocate_scratch;
+  if (device.kind == Device::Kind::cuda) {
+    context.stream = current_stream(device.index);
+  } else {
+    context.threads = static_cast<int>(torch::stable::get_num_threads());
+    context.parallel_for = run_on_torch_threads;
+  }
+  return context;
+}
+
+}  // namespace sparring::binding

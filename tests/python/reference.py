@@ -1,0 +1,119 @@
+"""The operations by their definitions, and the shapes that reach each kernel."""
+
+import math
+
+import torch
+
+INF = math.inf
+NAN = math.nan
+FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+SELECTIONS = ["max_plus", "min_plus", "max_times"]
+SEMIRINGS = ["log", *SELECTIONS, "sample", "real"]
+EMPTY = {"log": -INF, "sample": -INF, "max_plus": -INF, "max_times": -INF, "min_plus": INF, "real": 0.0}
+
+# batch, M, K, N. The names are the GPU's kernels; the same shapes cover the CPU's edges, blocks and threads.
+KERNEL_SHAPES = {
+    "tiny": (3, 5, 7, 4),
+    "dot": (2, 1, 40_000, 2),
+    "row_vector": (1, 1, 700, 1100),
+    "column_vector": (2, 900, 530, 3),
+    "outer": (1, 300, 1, 200),
+    "small": (611, 19, 21, 18),
+    "small_widest": (37, 47, 64, 63),
+    "tiles": (3, 150, 64, 160),
+    "tiles_odd": (1, 577, 35, 531),
+    "tiles_split": (1, 70, 1301, 50),
+    "tiles_flat": (2, 9, 300, 800),
+    "tiles_tall": (1, 9000, 30, 20),
+}
+
+
+def operands(shape, dtype=torch.float32, scale=1.0):
+    batch, rows, depth, columns = shape
+    return [(torch.randn(batch, *sides) * scale).to(dtype) for sides in [(rows, depth), (depth, columns)]]
+
+
+def terms(a, b, semiring, dtype=torch.float64):
+    """[..., M, K, N]"""
+    a, b = a.to(dtype).unsqueeze(-1), b.to(dtype).unsqueeze(-3)
+    return a * b if semiring in ("real", "max_times") else a + b
+
+
+def log_sum(scores, axis):
+    """logsumexp whose infinite results pass no gradient, at any order."""
+    with torch.no_grad():
+        plain = scores.logsumexp(axis)
+    safe = torch.where(plain.isinf().unsqueeze(axis), 0, scores)
+    return torch.where(plain.isinf(), plain, safe.logsumexp(axis))
+
+
+def select(all_terms, semiring, dtype):
+    """The best term rounded to `dtype`, and the lowest k that has it."""
+    if all_terms.shape[-2] == 0:
+        best = all_terms.sum(-2) + EMPTY[semiring]
+        return best.to(dtype), torch.full_like(best, -1, dtype=torch.int64)
+    best = all_terms.amin(-2) if semiring == "min_plus" else all_terms.amax(-2)
+    positions = torch.arange(all_terms.shape[-2], device=all_terms.device)[:, None]
+    first = torch.where(all_terms == best.unsqueeze(-2), positions, all_terms.shape[-2]).amin(-2)
+    best = best.to(dtype)
+    return best, torch.where(best.isnan() | (best == EMPTY[semiring]), -1, first)
+
+
+def selection(a, b, semiring):
+    """The terms are formed in the type that the product computes in, so the result is exact."""
+    return select(terms(a, b, semiring, torch.promote_types(a.dtype, torch.float32)), semiring, a.dtype)
+
+
+def product(a, b, semiring):
+    all_terms = terms(a, b, semiring)
+    if semiring == "real":
+        return all_terms.sum(-2)
+    if semiring in ("log", "sample"):
+        return log_sum(all_terms, -2)
+    return select(all_terms, semiring, torch.float64)[0]
+
+
+def routed(a, b, semiring, out, indices):
+    """A float64 expression with the gradient that these indices call for."""
+    live = (indices >= 0) & ~out.isinf()
+    left = torch.where(live, a.double().gather(-1, indices.clamp(min=0)), 0)
+    right = torch.where(live, b.double().gather(-2, indices.clamp(min=0)), 0)
+    return left * right if semiring == "max_times" else left + right
+
+
+def assert_exact(got, want):
+    """The documented accuracy of a sum; for half types, one rounding more."""
+    rtol, atol = (1e-12, 1e-12) if got.dtype == torch.float64 else (2e-6, 5e-5)
+    if got.dtype.itemsize == 2:
+        rtol += torch.finfo(got.dtype).eps / 2
+    want = torch.where(want.to(got.dtype).isinf(), want.to(got.dtype).double(), want.double())
+    torch.testing.assert_close(got.double(), want, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_gradient(got, want, size):
+    """Each element is within the documented share of `size`, the summed sizes of its contributions."""
+    share = 1e-11 if got.dtype == torch.float64 else 2e-4
+    floor = 1e-18
+    if got.dtype.itemsize == 2:
+        share, floor = share + torch.finfo(got.dtype).eps / 2, max(floor, torch.finfo(got.dtype).tiny)
+    excess = (got.double() - want).abs() - share * size - floor
+    assert got.shape == want.shape
+    assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} elements are wrong, by up to {excess.max()}"
+
+
+def relaid(matrix, layout):
+    """The same values in other memory."""
+    if layout == "transposed":
+        return matrix.mT.contiguous().mT
+    if layout == "unaligned":
+        return torch.nn.functional.pad(matrix, (1, 2), value=NAN)[..., 1:-2]
+    if layout == "strided":
+        return torch.stack([matrix, matrix + NAN], -1)[..., 0]
+    return matrix
+
+
+LAYOUTS = ["plain", "transposed", "unaligned", "strided"]
