@@ -44,7 +44,7 @@ struct Extent {
 
   SPARRING_INLINE void add(V score) {
     highest = at_least(score, highest);
-    lowest_finite = at_most(score > -kInfinity<T> ? score : lowest_finite, lowest_finite);
+    lowest_finite = at_most(score > -kInfinity<T> ? score : V{} + kInfinity<T>, lowest_finite);
   }
   SPARRING_INLINE void merge(const Extent& other) {
     highest = at_least(other.highest, highest);
@@ -92,7 +92,8 @@ struct LogResult {
   T sum;
 
   SPARRING_INLINE static LogResult factored(T shift, T sum) {
-    const T value = sum > 0 ? add_log(shift, sum) : -kInfinity<T>;
+    const T logarithm = add_log(shift, sum);
+    const T value = sum > 0 ? logarithm : -kInfinity<T>;
     return {value, is_infinite(value) ? 0 : sum};
   }
 

@@ -66,16 +66,18 @@ SPARRING_INLINE bool is_infinite(T x) {
   return std::abs(x) == kInfinity<T>;
 }
 
+inline constexpr float kLog2E = 1.44269504F;
+
 // Results below the smallest normal number may be 0.
-SPARRING_INLINE float fast_exp(float x) {
+SPARRING_INLINE float fast_exp2(float x) {
 #ifdef __CUDA_ARCH__
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
-  return result;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
-  return std::exp(x);
+  return std::exp2(x);
 #endif
 }
+SPARRING_INLINE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 SPARRING_INLINE double fast_exp(double x) { return std::exp(x); }
 
 // offset + log(x) for a positive normal x.

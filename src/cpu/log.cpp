@@ -47,6 +47,7 @@ struct Results {
 template <class T>
 void log_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
   const FlushSubnormals flush;
+  tile.prefetch_next(product.a, product.b, product.out, product.record.value, product.record.sum);
   const Matrices<const T> a = tile.rows_of(product.a);
   const Matrices<const T> b = tile.columns_of(product.b);
   const Extents<T> rows(a.transposed());

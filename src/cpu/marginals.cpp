@@ -23,20 +23,18 @@ struct Quotients {
       copy(call, problem.factor_out, values);
       factors = values;
     }
-    parallel_rows(call, values, 16, [&](int64_t matrix, int64_t row, int64_t first, int64_t end) {
-      const auto piece = [&](const auto& array) { return array.block(matrix, row, first, 1, end - first); };
-      const auto sums = piece(problem.record.sum);
-      const auto numerators = piece(factors);
-      const auto quotients = piece(values);
+    for_each_tile<T>(call, values, 1, [&](const Tile& tile, const Workspace<T>&) {
+      tile.prefetch_next(problem.record.sum, factors, values);
+      const Matrices<const T> numerators = tile.of(factors);
+      const Matrices<T> quotients = tile.of(values);
       Ints<T> lanes{};
-      for (int64_t column = 0; column < sums.columns; column += kLanes<T>) {
-        const Vec<T> sum = load_row(sums, 0, column, 0);
-        const Vec<T> factor = times_factor<T>(splat<T>(1), numerators, 0, column);
+      for_each_vector<T>(tile.of(problem.record.sum), 0, [&](Vec<T> sum, int64_t row, int64_t column) {
+        const Vec<T> factor = times_factor<T>(splat<T>(1), numerators, row, column);
         const Ints<T> usable = quotient_is_usable<T>(factor / sum, sum);
         lanes |= ~usable & (sum != 0) & (factor != 0);
-        store_row(quotients, 0, column, usable ? factor / sum : Vec<T>{});
-      }
-      if (any(lanes)) left_out[matrix].store(true, std::memory_order_relaxed);
+        store_row(quotients, row, column, usable ? factor / sum : Vec<T>{});
+      });
+      if (any(lanes)) left_out[tile.matrix].store(true, std::memory_order_relaxed);
     });
   }
 
@@ -96,6 +94,7 @@ template <class T>
 void sum_over_rows(const Marginals<T>& problem, const Matrices<const T>& quotients, bool left_out, const Tile& tile,
                    const Workspace<T>& work) {
   const FlushSubnormals flush;
+  tile.prefetch_next(problem.a, problem.b, quotients, problem.to_b);
   const Matrices<const T> a = tile.rows_of(problem.a.transposed());
   const Matrices<const T> factor_a = tile.rows_of(problem.factor_a.transposed());
   const Matrices<const T> row_shift = problem.record.row_shift.transposed().block(tile.matrix, 0, 0, 1, a.columns);
@@ -104,19 +103,16 @@ void sum_over_rows(const Marginals<T>& problem, const Matrices<const T>& quotien
   };
   gemm_tile(work, a, pack_a, tile.columns_of(quotients), Unchanged{});
 
-  const Matrices<const T> b = tile.of(problem.b);
   const Matrices<T> column_shift = tile.columns_of(problem.record.column_shift);
-  const Matrices<T> result = tile.of(problem.to_b);
-  for_each_cell<T>(tile, [&](int64_t k, int64_t column) {
-    const Vec<T> own = derivative_factors<T>(load_row(b, k, column, 0), load_row(column_shift, 0, column, 0));
-    store_row(result, k, column, own * load(work.cell(k, column)));
+  for_each_vector<T>(tile.of(problem.b), 0, [&](Vec<T> scores, int64_t k, int64_t column) {
+    const Vec<T> own = derivative_factors<T>(scores, load_row(column_shift, 0, column, 0));
+    store(work.cell(k, column), own * load(work.cell(k, column)));
   });
-  if (!left_out) return;
-
-  for_each_cell<T>(tile, [&](int64_t k, int64_t column) { store(work.cell(k, column), load_row(result, k, column, 0)); });
-  sum_blocks(work, tile.rows, tile.columns, a.columns,
-             [&](int64_t first) { add_left_out_rows(problem, quotients, tile, work, first); });
-  for_each_cell<T>(tile, [&](int64_t k, int64_t column) { store_row(result, k, column, load(work.cell(k, column))); });
+  if (left_out) {
+    sum_blocks(work, tile.rows, tile.columns, a.columns,
+               [&](int64_t first) { add_left_out_rows(problem, quotients, tile, work, first); });
+  }
+  store_cells(work, tile.of(problem.to_b));
 }
 
 // One tile of to_out = ((factor_a * exp(a - r)) @ (factor_b * exp(b - c))) / sum, mended where the sum is unusable.

@@ -25,12 +25,26 @@ inline constexpr int kMostTileRows = 11 * kRowGroup;
 template <class T>
 inline constexpr int kMostTileColumns = 1024 / sizeof(T);
 
+// Asks for a run of memory to be brought into the cache.
+template <class T>
+SPARRING_INLINE void prefetch(const T* first, int64_t count) {
+  for (int64_t offset = 0; offset < count; offset += 64 / sizeof(T)) __builtin_prefetch(first + offset);
+}
+
 // Calls visit(vector, row, column) on vectors that cover each row of one matrix, in the order that memory favours.
+// A block's rows are too short for the hardware to see them coming, so they are prefetched.
 template <class T, class Visit>
-SPARRING_INLINE void for_each_vector(const Matrices<const T>& source, T padding, const Visit& visit) {
+SPARRING_INLINE void for_each_vector(const Matrices<const T> source, T padding, const Visit& visit) {
+  constexpr int kAhead = 4;
   if (source.row_stride != 1 || source.column_stride == 1 || std::min(source.rows, source.columns) < 3) {
+    const int64_t whole = source.column_stride == 1 ? source.columns / kLanes<T> * kLanes<T> : 0;
     for (int64_t row = 0; row < source.rows; ++row) {
-      for (int64_t column = 0; column < source.columns; column += kLanes<T>) {
+      const T* line = &source(0, row, 0);
+      for (int64_t column = 0; column < whole; column += kLanes<T>) {
+        __builtin_prefetch(line + kAhead * source.row_stride + column);
+        visit(load(line + column), row, column);
+      }
+      for (int64_t column = whole; column < source.columns; column += kLanes<T>) {
         visit(load_row(source, row, column, padding), row, column);
       }
     }
@@ -40,10 +54,12 @@ SPARRING_INLINE void for_each_vector(const Matrices<const T>& source, T padding,
     const int width = lanes_at<T>(column, source.columns);
     for (int64_t top = 0; top < source.rows; top += kLanes<T>) {
       const int height = lanes_at<T>(top, source.rows);
+      const T* line = &source(0, top, column);
       Vec<T> square[kLanes<T>];
       SPARRING_UNROLL
-      for (int n = 0; n < kLanes<T>; ++n) {
-        square[n] = n < width ? load(&source(0, top, column + n), 1, height, padding) : splat(padding);
+      for (int n = 0; n < kLanes<T>; ++n, line += source.column_stride) {
+        __builtin_prefetch(line + kLanes<T> * source.column_stride);
+        square[n] = n < width ? load(line, 1, height, padding) : splat(padding);
       }
       transpose<T>(square);
       for (int n = 0; n < height; ++n) visit(square[n], top + n, column);
@@ -59,6 +75,14 @@ struct Tile {
   template <class T>
   [[nodiscard]] Matrices<T> of(const Matrices<T>& result) const {
     return result.block(matrix, top, left, rows, columns);
+  }
+  // Small matrices are done with before the hardware's prefetcher gets going, so each tile asks for the next's.
+  template <class... T>
+  void prefetch_next(const Matrices<T>&... arrays) const {
+    const auto request = [&](const auto& array) {
+      if (array && array.batch_stride <= 2048) prefetch(array.data + (matrix + 1) * array.batch_stride, array.batch_stride);
+    };
+    (request(arrays), ...);
   }
   // The tile's rows of a left operand, and its columns of a right operand.
   template <class T>
@@ -272,6 +296,16 @@ SPARRING_INLINE void for_each_cell(const Tile& tile, const Visit& visit) {
   for (int64_t row = 0; row < tile.rows; ++row) {
     for (int64_t column = 0; column < tile.columns; column += kLanes<T>) visit(row, column);
   }
+}
+
+// Copies the workspace's cells to a tile of the result, whichever way that runs in memory.
+template <class T>
+void store_cells(const Workspace<T>& work, const Matrices<T>& result) {
+  const Matrices<const T> cells{{result.shape(), 0, work.pitch, 1}, work.cells};
+  const bool along_rows = result.runs_along_rows();
+  const Matrices<T> target = along_rows ? result : result.transposed();
+  for_each_vector<T>(along_rows ? cells : cells.transposed(), 0,
+                     [&](Vec<T> values, int64_t row, int64_t column) { store_row(target, row, column, values); });
 }
 
 // Vectors lie along the rows of a result. Whether its transpose would fill them better, or store them faster.

@@ -24,9 +24,9 @@ void real_product(const Call& call, const Product<T>& product) {
     });
   }
   for_each_tile<T>(call, product.out, product.depth(), [&](const Tile& tile, const Workspace<T>& work) {
+    tile.prefetch_next(product.a, product.b, product.out);
     gemm_tile(work, tile.rows_of(product.a), Unchanged{}, tile.columns_of(product.b), Unchanged{});
-    const Matrices<T> out = tile.of(product.out);
-    for_each_cell<T>(tile, [&](int64_t row, int64_t column) { store_row(out, row, column, load(work.cell(row, column))); });
+    store_cells(work, tile.of(product.out));
   });
 }
 

@@ -93,6 +93,7 @@ struct Specials {
 
 template <class S, class T, class Rule>
 void select_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
+  tile.prefetch_next(product.a, product.b, product.out);
   const Matrices<const T> a = tile.rows_of(product.a);
   const Matrices<const T> b = tile.columns_of(product.b);
   for (int64_t first = 0; first < a.columns; first += kBlockDepth) {

@@ -34,12 +34,14 @@ template <>
 struct VectorTypes<float> {
   using Int = int32_t;
   using Values = float __attribute__((vector_size(kVectorBytes)));
+  using Unaligned = float __attribute__((vector_size(kVectorBytes), aligned(4)));
   using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 };
 template <>
 struct VectorTypes<double> {
   using Int = int64_t;
   using Values = double __attribute__((vector_size(kVectorBytes)));
+  using Unaligned = double __attribute__((vector_size(kVectorBytes), aligned(8)));
   using Ints = int64_t __attribute__((vector_size(kVectorBytes)));
 };
 
@@ -91,47 +93,56 @@ SPARRING_INLINE bool any(Mask mask) {
 
 template <class T>
 SPARRING_INLINE Vec<T> load(const T* source) {
-  Vec<T> values;
-  memcpy(&values, source, sizeof values);
+  return *reinterpret_cast<const typename VectorTypes<T>::Unaligned*>(source);
+}
+
+// Unlike memcpy, this cannot alias pointers and sizes, so they stay in registers across it.
+template <class T>
+SPARRING_INLINE void store(T* target, Vec<T> values) {
+  *reinterpret_cast<typename VectorTypes<T>::Unaligned*>(target) = values;
+}
+
+template <class T>
+SPARRING_INLINE Vec<T> gather(const T* source, int64_t stride, int count, Vec<T> values) {
+#pragma GCC unroll 1
+  for (int lane = 0; lane < count; ++lane) values[lane] = source[lane * stride];
   return values;
 }
 
 template <class T>
-SPARRING_INLINE void store(T* target, Vec<T> values) {
-  memcpy(target, &values, sizeof values);
+SPARRING_INLINE void scatter_lanes(T* target, int64_t stride, int count, Vec<T> values) {
+#pragma GCC unroll 1
+  for (int lane = 0; lane < count; ++lane) target[lane * stride] = values[lane];
 }
 
 // Loads `count` elements that lie `stride` apart. The other lanes hold `padding`.
 template <class T>
 SPARRING_INLINE Vec<T> load(const T* source, int64_t stride, int count, std::type_identity_t<T> padding) {
   Vec<T> values = splat(padding);
-  if (stride == 1) {
+  if (stride == 1) [[likely]] {
+    if (count == kLanes<T>) return load(source);
 #if defined(__AVX512F__)
     if constexpr (sizeof(T) == 4) return _mm512_mask_loadu_ps(values, (1U << count) - 1, source);
     if constexpr (sizeof(T) == 8) return _mm512_mask_loadu_pd(values, (1U << count) - 1, source);
-#endif
-    if (count == kLanes<T>) return load(source);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#elif defined(__AVX2__)
     const Ints<T> mask = first_lanes<T>(count);
     if constexpr (sizeof(T) == 4) return mask ? _mm256_maskload_ps(source, reinterpret_bits<__m256i>(mask)) : values;
     if constexpr (sizeof(T) == 8) return mask ? _mm256_maskload_pd(source, reinterpret_bits<__m256i>(mask)) : values;
 #endif
   }
-  if (stride == 0) return first_lanes<T>(count) ? splat(*source) : values;
-  for (int lane = 0; lane < count; ++lane) values[lane] = source[lane * stride];
-  return values;
+  return stride == 0 ? (first_lanes<T>(count) ? splat(*source) : values) : gather(source, stride, count, values);
 }
 
 template <class T>
 SPARRING_INLINE void store(T* target, int64_t stride, int count, Vec<T> values) {
-  if (stride == 1) {
+  if (stride == 1) [[likely]] {
+    if (count == kLanes<T>) return store(target, values);
 #if defined(__AVX512F__)
     if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, (1U << count) - 1, values);
     if constexpr (sizeof(T) == 8) return _mm512_mask_storeu_pd(target, (1U << count) - 1, values);
 #endif
-    if (count == kLanes<T>) return store(target, values);
   }
-  for (int lane = 0; lane < count; ++lane) target[lane * stride] = values[lane];
+  scatter_lanes(target, stride, count, values);
 }
 
 // The vector of one matrix's row that starts at `column`.

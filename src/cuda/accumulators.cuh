@@ -6,7 +6,6 @@
 #pragma once
 
 #include "core/log_method.h"
-#include "core/random.h"
 #include "core/semirings.h"
 
 namespace sparring::cuda {
@@ -20,6 +19,14 @@ __device__ __forceinline__ T pick_among(const T (&terms)[N]) {
 #pragma unroll
   for (int n = 1; n < N; ++n) best = pick<S>(best, terms[n]);
   return best;
+}
+
+template <class T, int N>
+__device__ __forceinline__ int first_place_of(T wanted, const T (&terms)[N]) {
+  int place = N - 1;
+#pragma unroll
+  for (int n = N - 2; n >= 0; --n) place = terms[n] == wanted ? n : place;
+  return place;
 }
 
 template <class T, int N>
@@ -99,12 +106,7 @@ struct Best {
   template <int N>
   __device__ __forceinline__ void add(const T (&terms)[N], int64_t first, int64_t step) {
     const T best = pick_among<S>(terms);
-    if (S::beats(best, value)) {
-      int winner = N - 1;
-#pragma unroll
-      for (int n = N - 2; n >= 0; --n) winner = terms[n] == best ? n : winner;
-      position = first + winner * step;
-    }
+    if (S::beats(best, value)) position = first + first_place_of(best, terms) * step;
     value = pick<S>(value, best);
   }
   __device__ __forceinline__ void merge(const Best& other) {
@@ -114,55 +116,8 @@ struct Best {
   __device__ __forceinline__ int64_t index() const { return is_nan(value) ? -1 : position; }
 };
 
-// Draws a group of Group terms by its total weight: the group whose log weight plus Gumbel noise is highest. The key is
-// an exact sum in two parts, so noise counts at any magnitude, and the winner does not depend on who saw which group.
-template <class T, int Group>
-struct Drawn {
-  RandomStream random;
-  T key = -kInfinity<T>;
-  T key_residue = 0;
-  int64_t group = -1;
-
-  __device__ static T padding() { return -kInfinity<T>; }
-  template <int N>
-  __device__ __forceinline__ void add(const T (&terms)[N], int64_t first, int64_t step) {
-    if constexpr (Group == 1) {
-#pragma unroll
-      for (int n = 0; n < N; ++n) enter(terms[n], 1, first + n * step);
-    } else {
-      static_assert(N == Group);
-      const T highest = pick_among<MaxPlus>(terms);
-      enter(highest, static_cast<float>(sum_of_exponentials(terms, highest)), static_cast<uint64_t>(first) / Group);
-    }
-  }
-  __device__ __forceinline__ void merge(const Drawn& other) {
-    const bool tied = other.key == key && other.key_residue == key_residue;
-    if (is_beaten_by(other.key, other.key_residue) || (tied && other.group < group)) *this = other;
-  }
-
- private:
-  __device__ __forceinline__ bool is_beaten_by(T high, T low) const {
-    return high > key || (high == key && low > key_residue);
-  }
-  // The weight is exp(shift) * mass. If the shift is infinite, the mass is NaN and is left out.
-  __device__ __forceinline__ void enter(T shift, float mass, int64_t candidate) {
-    // Small waits win, so the series keeps their relative precision.
-    const float u = random.uniform(candidate);
-    const float wait = u < 0x1p-5F ? u * fmaf(u, fmaf(u, fmaf(u, 0.25F, 1.0F / 3), 0.5F), 1) : -__logf(1 - u);
-    T low = __logf(fmaxf(mass, 1)) - __logf(wait);
-    two_sum(shift, low);
-    if (is_beaten_by(shift, low)) {
-      key = shift;
-      key_residue = low;
-      group = candidate;
-    }
-  }
-};
-
 // Whether `add` must get kRun consecutive terms that start at a multiple of kRun.
 template <class State>
-inline constexpr bool kTakesWholeRuns = false;
-template <class T>
-inline constexpr bool kTakesWholeRuns<Drawn<T, kRun>> = true;
+inline constexpr bool kTakesWholeRuns = requires { typename State::WholeRuns; };
 
 }  // namespace sparring::cuda

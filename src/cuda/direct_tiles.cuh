@@ -57,16 +57,6 @@ __device__ __forceinline__ void reduce_with_warp(const Op& op, Position at, int6
   if (lane == 0) op.finish(at.matrix, at.row, at.column, state);
 }
 
-template <class T>
-__device__ __forceinline__ void load_run(T (&run)[kRun], const T* shared) {
-#pragma unroll
-  for (int n = 0; n < kRun; n += 4) {
-    const Quad<T> quad = *reinterpret_cast<const Quad<T>*>(shared + n);
-#pragma unroll
-    for (int item = 0; item < 4; ++item) run[n + item] = quad.item[item];
-  }
-}
-
 // For terms that are a + b of `op.problem`. Each thread has one column and kRowsPerWarp rows; bit r of `wanted` is its r-th row.
 template <class T, class Op>
 __device__ __forceinline__ void sweep(const Op& op, Position corner, unsigned wanted, int64_t depth) {
@@ -82,10 +72,10 @@ __device__ __forceinline__ void sweep(const Op& op, Position corner, unsigned wa
     commit_copies();
   };
 
-  typename Op::State states[kRowsPerWarp];
+  typename Op::State states[kRowsPerWarp] = {};
 #pragma unroll
   for (int r = 0; r < kRowsPerWarp; ++r) {
-    states[r] = op.start(corner.matrix, corner.row + first_row + r, corner.column + lane);
+    if (wanted >> r & 1) states[r] = op.start(corner.matrix, corner.row + first_row + r, corner.column + lane);
   }
   const bool warp_is_busy = __any_sync(kWholeWarp, wanted != 0);
   prefetch(0, 0);

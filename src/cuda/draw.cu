@@ -1,4 +1,5 @@
 // Draws one term of each output from its softmax.
+#include "core/random.h"
 #include "cuda/direct_tiles.cuh"
 #include "cuda/kernels.h"
 #include "cuda/resolve.cuh"
@@ -6,23 +7,97 @@
 namespace sparring::cuda {
 namespace {
 
-// Writes the drawn group of Group terms to the indices.
-template <class T, int Group>
-struct DrawGroups {
-  using State = Drawn<T, Group>;
+// A race: each candidate waits for an exponential time divided by its weight, and the first to finish is drawn. The
+// winner does not depend on which thread saw which candidate, so every schedule gives the same draw.
+template <class T>
+struct Race {
+  RandomStream random;
+  T key = -kInfinity<T>;
+  T key_residue = 0;
+  int64_t winner = -1;
+
+  __device__ static T padding() { return -kInfinity<T>; }
+  __device__ __forceinline__ void merge(const Race& other) {
+    const bool tied = other.key == key && other.key_residue == key_residue;
+    if (is_beaten_by(other.key, other.key_residue) || (tied && other.winner < winner)) *this = other;
+  }
+
+  // The weight is exp(shift) * mass. The key is an exact sum in two parts, so chance counts at any magnitude.
+  __device__ __forceinline__ void enter(T shift, float mass, int64_t candidate) {
+    // Short waits win, so the series keeps their relative precision.
+    const float u = random.uniform(candidate);
+    const float series = u * fmaf(u, fmaf(u, fmaf(u, 0.25F, 1.0F / 3), 0.5F), 1);
+    const float logarithm = -fast_log(1 - u);
+    T low = fast_log(__fdividef(mass, u < 0x1p-5F ? series : logarithm));
+    two_sum(shift, low);
+    if (is_beaten_by(shift, low)) {
+      key = shift;
+      key_residue = low;
+      winner = candidate;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static float fast_log(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x * 0.69314718F;
+  }
+  __device__ __forceinline__ bool is_beaten_by(T high, T low) const {
+    return high > key || (high == key && low > key_residue);
+  }
+};
+
+template <class T>
+struct TermRace : Race<T> {
+  template <int N>
+  __device__ __forceinline__ void add(const T (&terms)[N], int64_t first, int64_t step) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) this->enter(terms[n], 1, first + n * step);
+  }
+};
+
+// The candidates are runs, which takes a sixteenth of the random numbers.
+template <class T>
+struct RunRace : Race<T> {
+  using WholeRuns = void;
+  // Below this, terms are rounded finely enough for the output's value to be the shift of all its runs.
+  static constexpr float kModestValue = 512;
+  float value;
+
+  __device__ __forceinline__ void add(const T (&terms)[kRun], int64_t first, int64_t) {
+    T shift = 0;
+    float mass = 0;
+    if (sizeof(T) == 4 && fabsf(value) < kModestValue) {
+#pragma unroll
+      for (const T term : terms) mass += fast_exp2(fmaf(term, kLog2E, -value * kLog2E));
+    } else {
+      // An infinite shift makes the sum NaN, and decides the key alone.
+      shift = pick_among<MaxPlus>(terms);
+      mass = fmaxf(static_cast<float>(sum_of_exponentials(terms, shift)), 1);
+    }
+    this->enter(shift, mass, static_cast<uint64_t>(first) / kRun);
+  }
+};
+
+// Writes each race's winner to the indices.
+template <class T, class Contest>
+struct DrawWinners {
+  using State = Contest;
   Draws<T> problem;
 
   __device__ __forceinline__ bool wanted(int64_t matrix, int64_t row, int64_t column) const {
     return problem.wanted(matrix, row, column);
   }
   __device__ __forceinline__ State start(int64_t matrix, int64_t row, int64_t column) const {
-    return {RandomStream(problem, matrix, row, column)};
+    State state{{RandomStream(problem, matrix, row, column)}};
+    if constexpr (kTakesWholeRuns<State>) state.value = static_cast<float>(problem.value(matrix, row, column));
+    return state;
   }
   __device__ __forceinline__ Terms<MaxPlus, T> line(int64_t matrix, int64_t row, int64_t column) const {
     return {problem, matrix, row, column};
   }
-  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const State& drawn) const {
-    problem.indices(matrix, row, column) = drawn.group;
+  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const State& race) const {
+    problem.indices(matrix, row, column) = race.winner;
   }
 };
 
@@ -31,26 +106,21 @@ template <class T>
 struct DrawInRun {
   Draws<T> problem;
 
-  __device__ __forceinline__ int operator()(const T (&terms)[4], int lane, Position at) const {
-    const T highest = across_run(pick_among<MaxPlus>(terms), [](T x, T y) { return pick<MaxPlus>(x, y); });
-    float weights[4];
+  __device__ __forceinline__ int operator()(const T (&terms)[kRun], Position at) const {
+    const T highest = pick_among<MaxPlus>(terms);
+    if (is_infinite(highest)) return first_place_of(highest, terms);
+    float weights[kRun];
+    float total = 0;
 #pragma unroll
-    for (int n = 0; n < 4; ++n) weights[n] = terms[n] == highest ? 1 : fast_exp(static_cast<float>(terms[n] - highest));
-    const float own = (weights[0] + weights[1]) + (weights[2] + weights[3]);
-    float start = 0, total = 0;
-#pragma unroll
-    for (int other = 0; other < kRunLanes; ++other) {
-      start = other == lane ? total : start;
-      total += __shfl_sync(kWholeWarp, own, other, kRunLanes);
-    }
-    const float point = total * RandomStream(problem, at.matrix, at.row, at.column).uniform(-1);
+    for (int n = 0; n < kRun; ++n) total += weights[n] = fast_exp(static_cast<float>(terms[n] - highest));
+    float ahead = total * RandomStream(problem, at.matrix, at.row, at.column).uniform(-1);
     int place = 0;
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      if (weights[n] > 0 && start <= point) place = lane * 4 + n;
-      start += weights[n];
+    for (int n = 0; n < kRun; ++n) {
+      if (weights[n] > 0 && ahead >= 0) place = n;
+      ahead -= weights[n];
     }
-    return across_run(place, [](int x, int y) { return max(x, y); });
+    return place;
   }
 };
 
@@ -62,9 +132,9 @@ void draw(const Call& call, const Draws<T>& draws) {
   const int64_t depth = draws.a.columns;
   fill(call, draws.indices, -1);
   if (choose_regime(out, depth, sizeof(T)) != Regime::tiles || !fills_direct_tiles(call, out, depth)) {
-    return reduce_lines(call, DrawGroups<T, 1>{draws}, draws.indices, draws.a, draws.b);
+    return reduce_lines(call, DrawWinners<T, TermRace<T>>{draws}, draws.indices, draws.a, draws.b);
   }
-  reduce_direct_tiles<T>(call, DrawGroups<T, kRun>{draws}, out, depth);
+  reduce_direct_tiles<T>(call, DrawWinners<T, RunRace<T>>{draws}, out, depth);
   resolve_runs<MaxPlus>(call, draws.a, draws.b, draws.indices, DrawInRun<T>{draws});
 }
 

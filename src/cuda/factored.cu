@@ -28,12 +28,12 @@ struct FinishParts {
   int64_t parts;
 
   __device__ void operator()(int64_t matrix, int64_t row, int64_t column) const {
-    const auto cursor = epilogue.at({matrix, row, column});
-    const auto fetched = cursor.fetch(0);
+    const Position at{matrix, row, column};
     CompensatedSum<T> total;
 #pragma unroll 4
     for (int64_t part = matrix * parts; part < (matrix + 1) * parts; ++part) total.add(partial(part, row, column));
-    cursor.store(0, fetched, total.value());
+    epilogue.store(AnyPlace{at}, epilogue.fetch_row(matrix, row), epilogue.fetch_column(matrix, column),
+ epilogue.fetch(at), total.value());
   }
 };
 
@@ -56,7 +56,7 @@ HeldHints run_gemm(const Call& call, const Factor<float>& x, const Factor<float>
   const auto y_values = realigned(call, y.values, out.rows);
   Held<Matrices<float>> partial;
   HeldHints hints;
-  if (split.count > 1) {
+  if (split.count > 1 || !epilogue.writes_whole_rows()) {
     partial = call.scratch<float>({out.batch * split.count, out.rows, out.columns});
   } else {
     hints = call.scratch<unsigned char>(Hints::shape_for(out));

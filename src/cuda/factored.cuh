@@ -19,87 +19,93 @@ struct Factor {
   Matrices<const T> shift;
 };
 
-// A [batch, rows, 1] array seen as constant along its rows.
-template <class T>
-Matrices<const T> repeated_along_rows(Matrices<const T> column) {
-  column.column_stride = 0;
-  return column;
-}
+// An epilogue writes `out`. All its loads are in fetch_row(matrix, row), fetch_column(matrix, column) and
+// fetch(position), so that many can be in flight; then store(place, row's, column's, own, total) returns whether the
+// output needs mending. `PlaceInRow` is only for an epilogue that `writes_whole_rows()`.
 
-// An epilogue has `out`, the layout that it writes, and at(matrix, row, column), which returns a cursor on the outputs
-// from there downwards. A cursor's fetch(r) does all the loads for the r-th, so that many can be in flight. Its
-// store(r, fetched, total) returns whether the output needs mending.
+struct Nothing {};
 
-template <class T>
-__device__ __forceinline__ Strided<T> downwards(const Matrices<T>& array, Position from) {
-  return {array.data + array.offset(from.matrix, from.row, from.column), array.row_stride};
-}
+// For a divisor between 2^-126 and 2^126 in size.
+__device__ __forceinline__ float fast_divide(float x, float y) { return __fdividef(x, y); }
+__device__ __forceinline__ double fast_divide(double x, double y) { return x / y; }
+
+// Where an epilogue stores: anywhere, or a constant number of columns to the right in arrays whose rows are contiguous.
+struct AnyPlace {
+  Position at;
+
+  template <class T>
+  __device__ __forceinline__ void store(const Matrices<T>& array, T value) const {
+    if (array) array(at.matrix, at.row, at.column) = value;
+  }
+};
+
+struct PlaceInRow {
+  Position start;
+  int across;
+  bool inside;
+
+  // The store is predicated by hand: a branch around the work that leads to it would stop outputs from overlapping.
+  __device__ __forceinline__ void store(const Matrices<float>& array, float value) const {
+    const float* address = array.data + (array.offset(start.matrix, start.row, 0) + start.column);
+    asm("" : "+l"(address));  // keeps `across` out of the index, so that it becomes an immediate offset
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(unsigned{inside && array}),
+                 "l"(address + across), "f"(value));
+  }
+};
 
 // Takes the logarithm of certified sums, and marks the other outputs with NaN.
 template <class T>
 struct CertifiedLog {
+  struct Line {
+    T shift, span;
+  };
   Matrices<T> out, value, sum;
   Matrices<const T> row_shift, row_span, column_shift, column_span;
   T floor;
 
-  struct Cursor {
-    struct Fetched {
-      T shift, span;
-    };
-    Strided<T> out, value, sum;
-    Strided<const T> row_shift, row_span;
-    T column_shift, column_span, floor;
-    bool records;
-
-    __device__ __forceinline__ Fetched fetch(int r) const { return {row_shift(r), row_span(r)}; }
-    __device__ __forceinline__ bool store(int r, Fetched row, T total) const {
-      const bool failed = !is_certified(total, row.span + column_span, floor);
-      const auto result = LogResult<T>::factored(row.shift + column_shift, total);
-      out(r) = failed ? kNaN<T> : result.value;
-      if (records && value.data != out.data) value(r) = result.value;
-      if (records) sum(r) = result.sum;
-      return failed;
-    }
-  };
-
-  __device__ __forceinline__ Cursor at(Position from) const {
-    const Position row{from.matrix, from.row, 0};
-    return {downwards(out, from),
-            downwards(value ? value : out, from),
-            downwards(sum, from),
-            downwards(row_shift, row),
-            downwards(row_span, row),
-            column_shift(from.matrix, 0, from.column),
-            column_span(from.matrix, 0, from.column),
-            floor,
-            static_cast<bool>(sum)};
+  [[nodiscard]] bool writes_whole_rows() const {
+    return out.column_stride == 1 && (!value || value.column_stride == 1) && (!sum || sum.column_stride == 1);
+  }
+  __device__ __forceinline__ Line fetch_row(int64_t matrix, int64_t row) const {
+    return {row_shift(matrix, row, 0), row_span(matrix, row, 0)};
+  }
+  __device__ __forceinline__ Line fetch_column(int64_t matrix, int64_t column) const {
+    return {column_shift(matrix, 0, column), column_span(matrix, 0, column)};
+  }
+  __device__ __forceinline__ Nothing fetch(Position) const { return {}; }
+  template <class Place>
+  __device__ __forceinline__ bool store(const Place& place, Line row, Line column, Nothing, T total) const {
+    const bool failed = !is_certified(total, row.span + column.span, floor);
+    const auto result = LogResult<T>::factored(row.shift + column.shift, total);
+    place.store(out, failed ? kNaN<T> : result.value);
+    place.store(value, result.value);
+    place.store(sum, result.sum);
+    return failed;
   }
 };
 
-// Multiplies by the operand's own exponential. `shift` repeats along one axis.
+// Multiplies by the operand's own exponential. One of the two shifts is absent.
 template <class T>
 struct TimesOwnFactor {
   Matrices<T> out;
-  Matrices<const T> scores, shift;
+  Matrices<const T> scores, row_shift, column_shift;
 
-  struct Cursor {
-    struct Fetched {
-      T score, shift;
-    };
-    Strided<T> out;
-    Strided<const T> scores, shift;
-
-    __device__ __forceinline__ Fetched fetch(int r) const { return {scores(r), shift(r)}; }
-    __device__ __forceinline__ bool store(int r, Fetched fetched, T total) const {
-      out(r) = total * derivative_factor(fetched.score, fetched.shift);
-      return false;
-    }
-  };
-
-  __device__ __forceinline__ Cursor at(Position from) const {
-    return {downwards(out, from), downwards(scores, from), downwards(shift, from)};
+  [[nodiscard]] TimesOwnFactor transposed() const {
+    return {out.transposed(), scores.transposed(), column_shift.transposed(), row_shift.transposed()};
   }
-  [[nodiscard]] TimesOwnFactor transposed() const { return {out.transposed(), scores.transposed(), shift.transposed()}; }
+  [[nodiscard]] bool writes_whole_rows() const { return out.column_stride == 1; }
+  __device__ __forceinline__ T fetch_row(int64_t matrix, int64_t row) const {
+    return row_shift ? row_shift(matrix, row, 0) : 0;
+  }
+  __device__ __forceinline__ T fetch_column(int64_t matrix, int64_t column) const {
+    return column_shift ? column_shift(matrix, 0, column) : 0;
+  }
+  __device__ __forceinline__ T fetch(Position at) const { return scores(at.matrix, at.row, at.column); }
+  template <class Place>
+  __device__ __forceinline__ bool store(const Place& place, T row, T column, T score, T total) const {
+    place.store(out, total * derivative_factor(score, row + column));
+    return false;
+  }
 };
 
 template <class T>
@@ -107,20 +113,16 @@ struct OverRecordedSum {
   Matrices<T> out;
   Matrices<const T> sum;
 
-  struct Cursor {
-    using Fetched = T;
-    Strided<T> out;
-    Strided<const T> sum;
-
-    __device__ __forceinline__ T fetch(int r) const { return sum(r); }
-    __device__ __forceinline__ bool store(int r, T recorded, T total) const {
-      out(r) = is_usable_divisor<T>(recorded) ? total / recorded : 0;
-      return needs_mending(recorded);
-    }
-  };
-
   SPARRING_INLINE static bool needs_mending(T sum) { return sum != 0 && !is_usable_divisor<T>(sum); }
-  __device__ __forceinline__ Cursor at(Position from) const { return {downwards(out, from), downwards(sum, from)}; }
+  [[nodiscard]] bool writes_whole_rows() const { return out.column_stride == 1; }
+  __device__ __forceinline__ Nothing fetch_row(int64_t, int64_t) const { return {}; }
+  __device__ __forceinline__ Nothing fetch_column(int64_t, int64_t) const { return {}; }
+  __device__ __forceinline__ T fetch(Position at) const { return sum(at.matrix, at.row, at.column); }
+  template <class Place>
+  __device__ __forceinline__ bool store(const Place& place, Nothing, Nothing, T recorded, T total) const {
+    place.store(out, is_usable_divisor<T>(recorded) ? fast_divide(total, recorded) : 0);
+    return needs_mending(recorded);
+  }
 };
 
 // Where an epilogue asked for mending. Absent if that is not known.

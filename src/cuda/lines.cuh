@@ -88,8 +88,9 @@ __device__ __forceinline__ void merge_warp(State& state) {
   }
 }
 
+// Without a number of blocks to aim for, the compiler saves registers by waiting for each load in turn.
 template <class Op>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(Op::State::padding()) == 4 ? 4 : 2)
     lines_kernel(const Op op, const Numbering outputs, const LinePlan plan, int64_t depth, unsigned blocks_per_part,
                  typename Op::State* partials) {
   using State = typename Op::State;

@@ -48,7 +48,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) small_log_kernel(const Product<T> product, const small::Plan plan) {
   small::Group<T> group(product.out.batch, plan.capacity);
   const auto a = group.stage(product.a, plan.a);
-  const auto b = group.stage(product.b, plan.b);
+  const auto b = group.stage(product.b, plan.b, true);
   const auto sums = group.reserve(a.rows, b.columns);
   const auto row_shift = group.reserve(a.rows, 1);
   const auto column_shift = group.reserve(b.columns, 1);
@@ -62,12 +62,21 @@ __global__ void __launch_bounds__(kThreads) small_log_kernel(const Product<T> pr
 
   const T floor = certified_floor<T>(a.columns);
   bool failed = false;
-  plan.out(group.count, [&](int matrix, int row, int column) {
-    const T sum = sums(matrix, row, column);
-    const T shift = row_shift(matrix, row, 0) + column_shift(matrix, column, 0);
-    failed |= !(sum >= floor);
-    LogResult<T>::factored(shift, sum).store(product, group.first + matrix, row, column);
-  });
+  const auto out = group.view(product.out), value = group.view(product.record.value), sum = group.view(product.record.sum);
+  const auto result = [&](int m, int i, int j) {
+    failed |= !(sums(m, i, j) >= floor);
+    return LogResult<T>::factored(row_shift(m, i, 0) + column_shift(m, j, 0), sums(m, i, j));
+  };
+  if (!value && !sum) {
+    plan.out(group.count, [&](int m, int i, int j) { out(m, i, j) = result(m, i, j).value; });
+  } else {
+    plan.out(group.count, [&](int m, int i, int j) {
+      const LogResult<T> own = result(m, i, j);
+      out(m, i, j) = own.value;
+      if (value) value(m, i, j) = own.value;
+      if (sum) sum(m, i, j) = own.sum;
+    });
+  }
   if (!failed) return;
 
   // A thread meets the same outputs again, so these stores follow the ones above.
@@ -82,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) small_log_kernel(const Product<T> pr
 template <class T>
 void log_small(const Call& call, const Product<T>& product) {
   const auto& [a, b, out, record, indices] = product;
-  const int elements = small::panel_size(a.rows, a.columns) + small::panel_size(b.rows, b.columns) +
+  const int elements = small::panel_size(a.rows, a.columns) + small::panel_size(b.columns, b.rows) +
                        small::panel_size(out.rows, out.columns) + small::panel_size(out.rows + out.columns, 1);
   const small::Plan plan = small::plan<T>(a, b, out, elements);
   launch<small_log_kernel<T>>(call, plan.grid, product, plan);
@@ -145,7 +154,7 @@ void log_tiles(const Call& call, const Product<T>& product) {
 
 template <class T>
 void log_product(const Call& call, const Product<T>& product) {
-  switch (choose_regime(product.out, product.depth(), sizeof(T))) {
+  switch (small::regime_of(product)) {
     case Regime::lines:
       return reduce_lines(call, DirectLog<T, false>{{}, product}, product.out, product.a, product.b);
     case Regime::small:

@@ -18,7 +18,7 @@ void marginals_by_lines(const Call& call, const Marginals<T>& problem) {
 // factor / sum where that can go through a GEMM, and otherwise 0.
 template <class T>
 __device__ __forceinline__ T usable_quotient(T factor, T sum, bool& any_left_out) {
-  const T quotient = factor / sum;
+  const T quotient = factor / (sum > 0 ? sum : 1);
   const bool usable = quotient_is_usable<T>(quotient, sum);
   any_left_out |= !usable && sum != 0 && factor != 0;
   return usable ? quotient : 0;
@@ -53,12 +53,9 @@ __global__ void __launch_bounds__(kThreads)
   if (problem.to_b) group.gemm(a.transposed(), quotients, to_b);
   __syncthreads();
 
-  if (problem.to_a) {
-    plan.a(group.count, [&](int m, int i, int k) { problem.to_a(group.first + m, i, k) = a(m, i, k) * to_a(m, i, k); });
-  }
-  if (problem.to_b) {
-    plan.b(group.count, [&](int m, int k, int j) { problem.to_b(group.first + m, k, j) = b(m, k, j) * to_b(m, k, j); });
-  }
+  const auto grad_a = group.view(problem.to_a), grad_b = group.view(problem.to_b);
+  if (problem.to_a) plan.a(group.count, [&](int m, int i, int k) { grad_a(m, i, k) = a(m, i, k) * to_a(m, i, k); });
+  if (problem.to_b) plan.b(group.count, [&](int m, int k, int j) { grad_b(m, k, j) = b(m, k, j) * to_b(m, k, j); });
   if (!left_out) return;
 
   // A thread meets the same elements again, so these additions follow the stores above.
@@ -126,7 +123,7 @@ void sum_over_columns(const Call& call, const Marginals<T>& problem, const Matri
                       const Matrices<const unsigned char>& squares) {
   const Factor<T> x{Factor<T>::Kind::plain, quotients, {}};
   const Held<Factor<T>> y = weighted_factor<T>(call, problem.b, problem.record.column_shift, problem.factor_b);
-  const TimesOwnFactor<T> epilogue{problem.to_a, problem.a, repeated_along_rows<T>(problem.record.row_shift)};
+  const TimesOwnFactor<T> epilogue{problem.to_a, problem.a, problem.record.row_shift, {}};
   if (problem.to_a.runs_along_rows()) {
     factored_gemm<T>(call, x, y, epilogue);
   } else {
@@ -179,7 +176,10 @@ void marginals(const Call& call, const Marginals<T>& problem) {
     return;
   }
   const bool first_order = problem.factor_out && !problem.factor_a && !problem.factor_b && !problem.to_out;
-  if (regime == Regime::small && first_order) return backward_small(call, problem);
+  const auto& [value, sum, row_shift, column_shift] = problem.record;
+  const bool compact = small::is_compact(
+      problem.a, problem.b, problem.factor_out, sum, row_shift, column_shift, problem.to_a, problem.to_b);
+  if (regime == Regime::small && first_order && compact) return backward_small(call, problem);
   marginals_by_lines(call, problem);
 }
 

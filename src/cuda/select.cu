@@ -29,7 +29,7 @@ template <class S, class T, bool Indices>
 __global__ void __launch_bounds__(kThreads) small_select_kernel(const Product<T> product, const small::Plan plan) {
   small::Group<T> group(product.out.batch, plan.capacity);
   const auto a = group.stage(product.a, plan.a);
-  const auto b = group.stage(product.b, plan.b);
+  const auto b = group.stage(product.b, plan.b, true);
   const auto values = group.reserve(a.rows, b.columns);
   const auto places = group.reserve(a.rows, b.columns);
   group.await();
@@ -45,16 +45,17 @@ __global__ void __launch_bounds__(kThreads) small_select_kernel(const Product<T>
         if (Indices) places(matrix, row, column) = is_nan(winner.value) ? -1 : winner.k;
       });
   __syncthreads();
-  plan.out(group.count, [&](int matrix, int row, int column) {
-    product.store(group.first + matrix, row, column, values(matrix, row, column));
-    if (Indices) product.indices(group.first + matrix, row, column) = static_cast<int>(places(matrix, row, column));
-  });
+  for (const auto& target : {group.view(product.out), group.view(product.record.value)}) {
+    if (target) plan.out(group.count, [&](int m, int i, int j) { target(m, i, j) = values(m, i, j); });
+  }
+  const auto indices = group.view(product.indices);
+  if (Indices) plan.out(group.count, [&](int m, int i, int j) { indices(m, i, j) = static_cast<int>(places(m, i, j)); });
 }
 
 template <class S, class T>
 void select_small(const Call& call, const Product<T>& product) {
   const auto& [a, b, out, record, indices] = product;
-  const int elements = small::panel_size(a.rows, a.columns) + small::panel_size(b.rows, b.columns) +
+  const int elements = small::panel_size(a.rows, a.columns) + small::panel_size(b.columns, b.rows) +
                        small::panel_size(out.rows, out.columns) * (indices ? 2 : 1);
   const small::Plan plan = small::plan<T>(a, b, out, elements);
   if (indices) return launch<small_select_kernel<S, T, true>>(call, plan.grid, product, plan);
@@ -82,7 +83,7 @@ struct ScatterRectangle {
 template <class T>
 void select_product(const Call& call, Semiring semiring, const Product<T>& product) {
   with_selection(semiring, [&]<class S>(S) {
-    switch (choose_regime(product.out, product.depth(), sizeof(T))) {
+    switch (small::regime_of(product)) {
       case Regime::lines:
         return reduce_lines(call, SelectLines<S, T>{{}, product}, product.out, product.a, product.b);
       case Regime::small:

@@ -163,12 +163,8 @@ struct MergeParts {
 
 template <class S, class T>
 struct FirstWinner {
-  __device__ __forceinline__ int operator()(const T (&terms)[4], int lane, Position) const {
-    const T best = across_run(pick_among<S>(terms), [](T x, T y) { return pick<S>(x, y); });
-    int place = kRun;
-#pragma unroll
-    for (int n = 3; n >= 0; --n) place = terms[n] == best ? lane * 4 + n : place;
-    return across_run(place, [](int x, int y) { return min(x, y); });
+  __device__ __forceinline__ int operator()(const T (&terms)[kRun], Position) const {
+    return first_place_of(pick_among<S>(terms), terms);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/for_each.cuh"
+#include "cuda/plan.h"
 #include "cuda/staging.cuh"
 
 namespace sparring::cuda::small {
@@ -32,8 +33,14 @@ class Walk {
       const int inner = element - outer * inner_;
       const int row = along_rows_ ? outer : inner;
       const int column = along_rows_ ? inner : outer;
-#pragma unroll 2
-      for (int matrix = way; matrix < count; matrix += ways_) visit(matrix, row, column);
+      int matrix = way;
+#pragma unroll 1
+      for (; matrix + 2 * ways_ < count; matrix += 3 * ways_) {
+#pragma unroll
+        for (int n = 0; n < 3; ++n) visit(matrix + n * ways_, row, column);
+      }
+#pragma unroll 1
+      for (; matrix < count; matrix += ways_) visit(matrix, row, column);
     }
   }
 
@@ -46,7 +53,7 @@ class Walk {
   bool along_rows_ = true;
 };
 
-// Matrices in shared memory.
+// A block's matrices, in shared or global memory. Their offsets fit in an int: see `is_compact`.
 template <class T>
 struct Panel {
   T* data;
@@ -56,10 +63,24 @@ struct Panel {
   __device__ __forceinline__ T& operator()(int matrix, int row, int column) const {
     return data[matrix * matrix_pitch + row * row_pitch + column * column_pitch];
   }
+  __device__ __forceinline__ explicit operator bool() const { return data != nullptr; }
   __device__ __forceinline__ Panel transposed() const {
     return {data, columns, rows, matrix_pitch, column_pitch, row_pitch};
   }
 };
+
+// Whether the block's part of each array spans less than 2^31 elements.
+template <class... Arrays>
+bool is_compact(const Arrays&... arrays) {
+  return (... && (std::abs(arrays.batch_stride) + std::abs(arrays.row_stride) + std::abs(arrays.column_stride) < 1 << 24));
+}
+
+template <class T>
+Regime regime_of(const Product<T>& product) {
+  const auto& [a, b, out, record, indices] = product;
+  const Regime regime = choose_regime(out, a.columns, sizeof(T));
+  return regime != Regime::small || is_compact(a, b, out, record.value, record.sum, indices) ? regime : Regime::lines;
+}
 
 // Rows have an odd pitch, so a column's words lie in different banks.
 SPARRING_INLINE int panel_size(int64_t rows, int64_t columns) { return static_cast<int>(rows * (columns | 1)); }
@@ -80,16 +101,18 @@ class Group {
     return panel;
   }
 
-  // Starts a copy; `await` completes it.
-  __device__ __forceinline__ void copy(const Panel<T>& panel, const Matrices<const T>& source, const Walk& walk) const {
-    const T* data = source.data + first * source.batch_stride;
-    walk(count, [&](int matrix, int row, int column) {
-      copy_async(&panel(matrix, row, column), data + source.offset(matrix, row, column));
-    });
+  template <class Element>
+  __device__ __forceinline__ Panel<Element> view(const Matrices<Element>& array) const {
+    return {array ? array.data + first * array.batch_stride : nullptr,  static_cast<int>(array.rows),
+            static_cast<int>(array.columns),          static_cast<int>(array.batch_stride),
+            static_cast<int>(array.row_stride),       static_cast<int>(array.column_stride)};
   }
-  __device__ __forceinline__ Panel<T> stage(const Matrices<const T>& source, const Walk& walk) {
-    const Panel<T> panel = reserve(source.rows, source.columns);
-    copy(panel, source, walk);
+
+  // Starts a copy to shared memory; `await` completes it. `multiply` is fastest if its right operand is by columns.
+  __device__ __forceinline__ Panel<T> stage(const Matrices<const T>& array, const Walk& walk, bool by_columns = false) {
+    const Panel<const T> source = view(array);
+    const Panel<T> panel = by_columns ? reserve(array.columns, array.rows).transposed() : reserve(array.rows, array.columns);
+    walk(count, [&](int matrix, int row, int column) { copy_async(&panel(matrix, row, column), &source(matrix, row, column)); });
     return panel;
   }
   __device__ __forceinline__ void await() const {

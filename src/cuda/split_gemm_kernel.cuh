@@ -19,46 +19,71 @@ static_assert(kWarpRows == Hints::kRows && kTile == Hints::kColumns);
 // Element 4n + e is row lane / 4 + 8 * (e / 2) and column 8n + 2 * (lane % 4) + e % 2 of the warp's rows.
 using Sums = float[kWarpRows * kTile / kWarp];
 
-// A warp turns its sums 32 columns at a time, so that each store instruction covers one row.
-inline constexpr int kTurnPitch = kWarp + 8;
-inline constexpr int kTurnBytes = kConsumerWarps * kWarpRows * kTurnPitch * sizeof(float);
+// A warp turns its sums through shared memory, 8 rows at a time, so that each store instruction lies in one row.
+inline constexpr int kTurnRows = 8;
+inline constexpr int kTurnBytes = kConsumerWarps * kTurnRows * kTile * sizeof(float);
 inline constexpr int kSwizzlePeriod = 8 * kLineBytes;
+
+__device__ __forceinline__ int turn_slot(int row, int column) { return row * kTile + (column ^ (row % 4 * 8)); }
+
+__device__ __forceinline__ void turn_rows(const Sums& totals, int half, float* turn) {
+  const int lane = threadIdx.x % kWarp;
+  float* own = turn + turn_slot(lane / 4, lane % 4 * 2);
+  const int flip = lane / 4 % 4 * 8;
+  __syncwarp();
+#pragma unroll
+  for (int n = 0; n < kTile / 8; ++n) {
+    const float2 pair = half == 0 ? float2{totals[4 * n], totals[4 * n + 1]} : float2{totals[4 * n + 2], totals[4 * n + 3]};
+    *reinterpret_cast<float2*>(own - flip + (n % 4 * 8 ^ flip) + n / 4 * kWarp) = pair;
+  }
+  __syncwarp();
+}
 
 template <class Epilogue>
 __device__ __forceinline__ void write_tile(const Job<Epilogue>& job, const Unit& unit, const Sums& totals, float* turn) {
+  constexpr int kAtOnce = 4;
+  constexpr int kAcross = kTile / kWarp;
+  const Epilogue& epilogue = job.epilogue;
   const int lane = threadIdx.x % kWarp;
-  const int64_t top = unit.corner[0] + threadIdx.x / kWarp * kWarpRows;
-  const int rows = static_cast<int>(at_most<int64_t>(job.epilogue.out.rows - top, kWarpRows));
+  const int64_t top = unit.corner[0] + __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0) * kWarpRows;
+  const int64_t left = unit.corner[1] + lane;
+  const int rows = static_cast<int>(at_most<int64_t>(epilogue.out.rows - top, kWarpRows));
+  const int columns = static_cast<int>(at_most<int64_t>(epilogue.out.columns - left, kTile));
   if (rows <= 0) return;
+
+  // Loads beyond the edge go to the last row or column instead.
+  const auto clamped_column = [&](int c) { return left + min(c * kWarp, columns - 1); };
+  decltype(epilogue.fetch_column(0, 0)) of_column[kAcross];
+#pragma unroll
+  for (int c = 0; c < kAcross; ++c) of_column[c] = epilogue.fetch_column(unit.matrix, clamped_column(c));
+
   bool needs_mending = false;
 #pragma unroll 1
-  for (int quarter = 0; quarter < kTile / kWarp; ++quarter) {
-    __syncwarp();
+  for (int first = 0; first < rows; first += kAtOnce) {
+    decltype(epilogue.fetch_row(0, 0)) of_row[kAtOnce];
+    decltype(epilogue.fetch({})) own[kAtOnce][kAcross];
 #pragma unroll
-    for (int n = 0; n < kWarpRows * kTile / kWarp; n += 2) {
-      if (n / kWarpRows != quarter) continue;
-      float* pair = turn + (lane / 4 + n / 2 % 2 * 8) * kTurnPitch + n / 4 % 4 * 8 + lane % 4 * 2;
-      *reinterpret_cast<float2*>(pair) = {totals[n], totals[n + 1]};
+    for (int r = 0; r < kAtOnce; ++r) {
+      const int64_t row = top + min(first + r, rows - 1);
+      of_row[r] = epilogue.fetch_row(unit.matrix, row);
+#pragma unroll
+      for (int c = 0; c < kAcross; ++c) own[r][c] = epilogue.fetch({unit.matrix, row, clamped_column(c)});
     }
-    __syncwarp();
-    const int64_t column = unit.corner[1] + quarter * kWarp + lane;
-    if (column >= job.epilogue.out.columns) continue;
-    const float* own = turn + lane;
+    if (first % kTurnRows == 0) turn_rows(totals, first / kTurnRows, turn);
+    const auto each_output = [&](int64_t matrix, const auto& visit) {
+#pragma unroll
+      for (int n = 0; n < kAtOnce * kAcross; ++n) {
+        const int r = n / kAcross, c = n % kAcross;
+        const PlaceInRow place{{matrix, top + first + r, left}, c * kWarp, first + r < rows && c * kWarp < columns};
+        visit(r, c, place, turn[first % kTurnRows * kTile + turn_slot(r, lane) + c * kWarp]);
+      }
+    };
     if (job.partial) {
-      const Strided<float> partial = downwards(job.partial, {unit.part_matrix, top, column});
-      for (int r = 0; r < rows; ++r) partial(r) = own[r * kTurnPitch];
-      continue;
-    }
-    const auto cursor = job.epilogue.at({unit.matrix, top, column});
-    if (rows == kWarpRows) {
-      typename Epilogue::Cursor::Fetched fetched[kWarpRows];
-#pragma unroll
-      for (int r = 0; r < kWarpRows; ++r) fetched[r] = cursor.fetch(r);
-#pragma unroll
-      for (int r = 0; r < kWarpRows; ++r) needs_mending |= cursor.store(r, fetched[r], own[r * kTurnPitch]);
+      each_output(unit.part_matrix, [&](int, int, PlaceInRow place, float total) { place.store(job.partial, total); });
     } else {
-#pragma unroll 1
-      for (int r = 0; r < rows; ++r) needs_mending |= cursor.store(r, cursor.fetch(r), own[r * kTurnPitch]);
+      each_output(unit.matrix, [&](int r, int c, PlaceInRow place, float total) {
+        needs_mending |= epilogue.store(place, of_row[r], of_column[c], own[r][c], total) & place.inside;
+      });
     }
   }
   needs_mending = __any_sync(kWholeWarp, needs_mending);
@@ -93,7 +118,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) kernel(const __grid_constant
   const int warp = threadIdx.x / kWarp;
   if (warp < kConsumerWarps) {
     Cores::become_consumer();
-    float* turn = reinterpret_cast<float*>(dynamic_shared<char>() + (turns - shared)) + warp * kWarpRows * kTurnPitch;
+    float* turn = reinterpret_cast<float*>(dynamic_shared<char>() + (turns - shared)) + warp * kTurnRows * kTile;
     consume<Cores>(job, pipeline, slots, turn);
   } else {
     Cores::become_producer();

@@ -31,6 +31,25 @@ __device__ __forceinline__ SplitPair split(float even, float odd) {
   return {high, pack(even - __uint_as_float(high << 16), odd - __uint_as_float(high & 0xffff0000U))};
 }
 
+// One patch of lookahead does not cover a trip to device memory, so later patches are called into L2.
+inline constexpr int kPrefetchAhead = 3;
+
+__device__ __forceinline__ void prefetch_line(const float* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Predicated loads. Written in C++, each would get its own copy of the address arithmetic.
+__device__ __forceinline__ void load_if(bool condition, float& value, const float* address) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.f32 %0, [%2]; }"
+      : "+f"(value)
+      : "r"(unsigned{condition}), "l"(address));
+}
+__device__ __forceinline__ void load_if(bool condition, float4& quad, const float* address) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.nc.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+      : "+f"(quad.x), "+f"(quad.y), "+f"(quad.z), "+f"(quad.w)
+      : "r"(unsigned{condition}), "l"(address));
+}
+
 // One warp's share of a slot: 32 lines by kDepth. Lane l holds the shift of line l, or of depth l.
 struct Patch {
   float values[kDepth];
@@ -43,25 +62,32 @@ struct AlongDepth {
   __device__ __forceinline__ static int first_line(int lane) { return lane / 16 + lane / 8 % 2 * 4; }
   __device__ __forceinline__ static int first_k(int lane) { return lane % 8 * 4; }
   __device__ __forceinline__ static constexpr int line_step(int n) { return n / 8 * 8 + n / 4 % 2 * 2; }
-  __device__ __forceinline__ static constexpr int k_step(int n) { return n % 4; }
 
   // `lines` and `depth` count what exists from this lane's first element on.
   __device__ __forceinline__ static void load(Patch& patch, const Matrices<const float>& source, const float* first,
-                                              int lines, int depth, bool whole, float padding) {
-    if (whole && has_aligned_rows(source)) {
+                                              int lines, int depth, bool whole, bool aligned, float padding) {
+    const int64_t steps[] = {line_step(4) * source.row_stride, (line_step(8) - line_step(4)) * source.row_stride};
+    if (whole && aligned) {
 #pragma unroll
-      for (int n = 0; n < kDepth; n += 4) {
+      for (int n = 0; n < kDepth; first += steps[n / 4 % 2], n += 4) {
         float4 quad{padding, padding, padding, padding};
-        if (line_step(n) < lines) quad = __ldg(reinterpret_cast<const float4*>(first + line_step(n) * source.row_stride));
+        load_if(line_step(n) < lines, quad, first);
         patch.values[n] = quad.x, patch.values[n + 1] = quad.y, patch.values[n + 2] = quad.z, patch.values[n + 3] = quad.w;
       }
       return;
     }
 #pragma unroll
-    for (int n = 0; n < kDepth; ++n) {
-      const bool exists = line_step(n) < lines && k_step(n) < depth;
-      patch.values[n] = exists ? __ldg(first + line_step(n) * source.row_stride + k_step(n)) : padding;
+    for (int n = 0; n < kDepth; first += steps[n / 4 % 2], n += 4) {
+      const int count = line_step(n) < lines ? depth : 0;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) load_if(k < count, patch.values[n + k] = padding, first + k);
     }
+  }
+
+  // `next` is this lane's first element of the next patch. Each lane takes one line of a later one.
+  __device__ __forceinline__ static void prefetch(const Matrices<const float>& source, const float* next, int lines, int lane) {
+    const int step = line_step(lane % 8 * 4);
+    if (step < lines) prefetch_line(next + step * source.row_stride + (kPrefetchAhead - 1) * kDepth);
   }
 
   __device__ __forceinline__ static float line_shift(const Patch& patch, int lane, int n) {
@@ -88,7 +114,7 @@ struct AcrossLines {
   __device__ __forceinline__ static int first_k(int) { return 0; }
 
   __device__ __forceinline__ static void load(Patch& patch, const Matrices<const float>& source, const float* first,
-                                              int lines, int depth, bool whole, float padding) {
+                                              int lines, int depth, bool whole, bool, float padding) {
     if (whole && lines > 0) {
 #pragma unroll
       for (int n = 0; n < kDepth; ++n, first += source.column_stride) patch.values[n] = __ldg(first);
@@ -96,7 +122,11 @@ struct AcrossLines {
     }
     depth = lines > 0 ? depth : 0;
 #pragma unroll
-    for (int n = 0; n < kDepth; ++n, first += source.column_stride) patch.values[n] = n < depth ? __ldg(first) : padding;
+    for (int n = 0; n < kDepth; ++n, first += source.column_stride) load_if(n < depth, patch.values[n] = padding, first);
+  }
+
+  __device__ __forceinline__ static void prefetch(const Matrices<const float>& source, const float* next, int lines, int lane) {
+    if (lines > 0) prefetch_line(next + ((kPrefetchAhead - 1) * kDepth + lane) * source.column_stride);
   }
 
   __device__ __forceinline__ static float line_shift(const Patch& patch, int, int) { return patch.shift; }
@@ -125,14 +155,15 @@ class PatchStream {
 
  public:
   __device__ __forceinline__ PatchStream(const Factor<float>& factor, const Schedule& schedule, int side)
-      : factor_(factor), schedule_(schedule), side_(side) {}
+      : factor_(factor), schedule_(schedule), side_(side), aligned_(has_aligned_rows(factor.values)) {}
 
   // Starts the loads of the next patch. Returns false after the last.
   __device__ __forceinline__ bool load(Patch& patch) {
     if (depth_ <= 0 && !open_next_unit()) return false;
     const float padding = factor_.kind == Kind::plain ? 0 : -kInfinity<float>;
-    Mapping::load(patch, factor_.values, next_, lines_, depth_ - Mapping::first_k(lane()), depth_ >= kDepth, padding);
+    Mapping::load(patch, factor_.values, next_, lines_, depth_ - Mapping::first_k(lane()), depth_ >= kDepth, aligned_, padding);
     next_ += kDepth * factor_.values.column_stride;
+    if (depth_ >= (kPrefetchAhead + 1) * kDepth) Mapping::prefetch(factor_.values, next_, lines_, lane());
     patch.shift = 0;
     if (factor_.kind == Kind::shifted_by_line) {
       patch.shift = __ldg(shift_);
@@ -144,23 +175,22 @@ class PatchStream {
     return true;
   }
 
-  __device__ __forceinline__ void exponentiate(Patch& patch) const {
-    if (factor_.kind == Kind::shifted_by_line) {
-#pragma unroll
-      for (int first = 0; first < kDepth; first += Mapping::kSameLine) {
-        const float shift = Mapping::line_shift(patch, lane(), first);
-#pragma unroll
-        for (int n = first; n < first + Mapping::kSameLine; ++n) patch.values[n] = fast_exp(patch.values[n] - shift);
-      }
-    } else if (factor_.kind == Kind::shifted_by_depth) {
+  // The first use of a loaded patch: it moves to other registers, which frees its own for the next loads.
+  __device__ __forceinline__ void subtract_shifts(const Patch& loaded, Patch& patch) const {
+    if (factor_.kind == Kind::shifted_by_depth) {
 #pragma unroll
       for (int k = 0; k < Mapping::kDistinctDepths; ++k) {
-        const float shift = __shfl_sync(kWholeWarp, patch.shift, Mapping::first_k(lane()) + k);
+        const float shift = __shfl_sync(kWholeWarp, loaded.shift, Mapping::first_k(lane()) + k);
 #pragma unroll
-        for (int n = k; n < kDepth; n += Mapping::kDistinctDepths) {
-          patch.values[n] = derivative_factor(patch.values[n], shift);
-        }
+        for (int n = k; n < kDepth; n += Mapping::kDistinctDepths) patch.values[n] = fminf(loaded.values[n] - shift, 0);
       }
+      return;
+    }
+#pragma unroll
+    for (int first = 0; first < kDepth; first += Mapping::kSameLine) {
+      const float shift = Mapping::line_shift(loaded, lane(), first);
+#pragma unroll
+      for (int n = first; n < first + Mapping::kSameLine; ++n) patch.values[n] = loaded.values[n] - shift;
     }
   }
 
@@ -187,6 +217,7 @@ class PatchStream {
   const Factor<float>& factor_;
   const Schedule& schedule_;
   int side_;
+  bool aligned_;
   unsigned index_ = blockIdx.x;
   int depth_ = 0;
   int lines_ = 0;
@@ -194,27 +225,24 @@ class PatchStream {
   const float* shift_ = nullptr;
 };
 
-// Two patches alternate, so one's loads are in flight while the other is converted.
+// One patch's loads are in flight while the one before is converted. More would not help: the compiler tracks all of a
+// loop's loads with one counter, so waiting for the oldest waits for the newest.
 template <class Mapping, int Slots>
 __device__ __forceinline__ void produce(const Factor<float>& factor, const Schedule& schedule, int side,
                                         Pipeline<Slots>& pipeline, unsigned slots) {
   PatchStream<Mapping> stream(factor, schedule, side);
   const unsigned base = slots + side * kFactorBytes + stream.first_line_of_warp() * kLineBytes;
-  const auto deliver = [&](Patch& patch) {
-    stream.exponentiate(patch);
+  Patch loaded, patch;
+  for (bool more = stream.load(loaded); more;) {
+    stream.subtract_shifts(loaded, patch);
+    more = stream.load(loaded);
+    if (factor.kind != Factor<float>::Kind::plain) {
+#pragma unroll
+      for (float& value : patch.values) value = fast_exp(value);
+    }
     pipeline.await_empty();
     Mapping::store(patch, base + pipeline.slot() * kSlotBytes, stream.lane());
     pipeline.mark_full();
-  };
-  Patch even, odd;
-  stream.load(even);
-  while (true) {
-    const bool has_odd = stream.load(odd);
-    deliver(even);
-    if (!has_odd) return;
-    const bool has_even = stream.load(even);
-    deliver(odd);
-    if (!has_even) return;
   }
 }
 

@@ -25,6 +25,16 @@ struct alignas(16) Quad {
   T item[4];
 };
 
+template <class T, int N>
+__device__ __forceinline__ void load_run(T (&run)[N], const T* aligned) {
+#pragma unroll
+  for (int n = 0; n < N; n += 4) {
+    const Quad<T> quad = *reinterpret_cast<const Quad<T>*>(aligned + n);
+#pragma unroll
+    for (int item = 0; item < 4; ++item) run[n + item] = quad.item[item];
+  }
+}
+
 // Walks Rows rows of a matrix from left to right, Depth columns at a time. A block of kThreads copies each tile to
 // shared memory, where (row, k) lies at row * RowPitch + k * DepthPitch.
 template <class T, int Rows, int Depth, int RowPitch, int DepthPitch>

@@ -28,6 +28,10 @@ def pytest_generate_tests(metafunc):
 def device(request):
     """Runs a test once for each device, seeded, with that device as the default."""
     torch.manual_seed(0)
+    if request.param == "cuda":
+        # Freed at once, so that results and scratch memory start as NaN and not as an earlier test's right answer.
+        torch.cuda.empty_cache()
+        [torch.full((size,), torch.nan, device="cuda") for size in (2**17, 2**17, 2**17, 2**17, 2**25)]
     with torch.device(request.param):
         yield request.param
 

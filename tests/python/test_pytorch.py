@@ -25,6 +25,8 @@ def pair(*shapes):
 
 TRANSFORMS = {
     "grad": lambda f: func.grad(f, (0, 1)),
+    "jvp": lambda f: lambda a, b: func.jvp(f, (a, b), (a.cos(), b.cos())),
+    "jvp_grad": lambda f: lambda a, b: func.jvp(func.grad(f), (a, b), (a.cos(), b.cos())),
     "jacfwd": lambda f: func.jacfwd(f, (0, 1)),
     "hessian": lambda f: func.hessian(f, (0, 1)),
     "jacrev_jacrev": lambda f: func.jacrev(func.jacrev(f), 1),
@@ -73,7 +75,7 @@ def test_compiles_whole_with_dynamic_shapes(semiring):
             torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("name", ["grad", "jacfwd", "hessian"])
+@pytest.mark.parametrize("name", ["grad", "jvp", "jvp_grad"])
 def test_compiled_transforms(name):
     torch.compiler.reset()
     a, b = pair((2, 3), (3, 4))
