@@ -37,7 +37,8 @@ find_package(Threads REQUIRED)
 add_library(sparring_internal INTERFACE)
 target_include_directories(sparring_internal INTERFACE include src)
 target_compile_options(sparring_internal INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${SPARRING_WERROR}>:-Werror>>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${SPARRING_WERROR}>:-Werror>>"
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>")  # GCC 12 gives false alarms on std::string's operator+
 
 add_library(sparring SHARED
   src/core/backend.cpp src/core/checks.cpp src/core/matmul.cpp src/core/threads.cpp src/core/view.cpp)

@@ -11,6 +11,8 @@ from sparring._operator import is_tracked
 from sparring._semiring_ops import SELECTIONS, Product, Traced, TracedProduct
 
 SEMIRINGS = ("log", *SELECTIONS, "sample", "real")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SMALL_OPERAND = 2**16
 
 
 @overload
@@ -49,6 +51,11 @@ def matmul(
     With `return_indices`, also returns the winning or drawn k as int64: the lowest on a tie, and -1 where the result is
     NaN or there is no term but the empty value. "sample" draws from `generator`, or from PyTorch's default one.
     """
+    if not return_indices and generator is None and _is_small_and_plain(a, b):
+        try:
+            return Product.call_below_autograd(a, b, semiring, _allows_tf32(a, semiring))  # type: ignore[no-any-return]
+        except (RuntimeError, ValueError, IndexError):
+            pass  # the C++ checks refused it, and the ones below say why in PyTorch's terms
     _check_options(semiring, return_indices, generator)
     check_float_tensor("a", a)
     check_float_tensor("b", b)
@@ -58,6 +65,18 @@ def matmul(
     if generator is not None and not a.is_meta and generator.device.type != a.device.type:
         raise ValueError(f"generator: expected one for {a.device.type}, got one for {generator.device.type}")
     return _multiply(a, b, semiring, bool(return_indices), generator)  # type: ignore[no-any-return]
+
+
+def _is_small_and_plain(a: Tensor, b: Tensor) -> bool:
+    """Whether the call can go straight to C++. Checking and reshaping here would take longer than the product."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(a) in _PLAIN_TYPES
+        and type(b) in _PLAIN_TYPES
+        and a.dim() <= 3 >= b.dim()
+        and a.numel() <= _SMALL_OPERAND >= b.numel()
+        and not (a.is_meta or b.is_meta or torch._C._is_any_autocast_enabled() or is_tracked(a, b))
+    )
 
 
 def _check_options(semiring: str, return_indices: bool, generator: object) -> None:
@@ -93,12 +112,8 @@ def _multiply(
     needs_trace = return_indices or (
         semiring != "real" and (tracked or (semiring == "sample" and torch.compiler.is_compiling()))
     )
-    rank = a.dim()
-    if rank == 2 == b.dim() and not (tracked or needs_trace or torch.compiler.is_compiling()):
-        return Product.call_untracked(a, b, semiring, _allows_tf32(a, semiring))  # type: ignore[no-any-return]
-
     folded = None
-    if not (rank == 3 == b.dim() and a.shape[0] == b.shape[0] and a.stride(0) != 0 and b.stride(0) != 0):
+    if not (a.dim() == 3 == b.dim() and a.shape[0] == b.shape[0] and a.stride(0) != 0 and b.stride(0) != 0):
         folded = Folded(a, b, tracked or torch.compiler.is_compiling())
         a, b = folded.a, folded.b
     if not needs_trace:

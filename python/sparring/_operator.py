@@ -84,11 +84,13 @@ class Operator:
 
     @classmethod
     def call_untracked(cls, *arguments: Any) -> Any:
-        if _is_compiling():
-            return cls.op(*arguments)
-        # The registered autograd rule is Python, and costs more than a small product.
+        return cls.op(*arguments) if _is_compiling() else cls.call_below_autograd(*arguments)
+
+    @classmethod
+    def call_below_autograd(cls, *arguments: Any) -> Any:
+        """Skips the registered autograd rule, which is Python and costs more than a small product."""
         with torch._C._AutoDispatchBelowAutograd():
-            return cls.op(*arguments)
+            return cls.op._op(*arguments)
 
     def __init_subclass__(cls) -> None:
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

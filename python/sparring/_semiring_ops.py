@@ -58,7 +58,9 @@ class Product(Operator):
     @staticmethod
     def fake(*arguments: Any) -> Any:
         a, b = arguments[:2]
-        return a.new_empty((*a.shape[:-1], b.shape[-1]))
+        if a.dim() == 3 == b.dim() and a.shape[0] == b.shape[0]:
+            return _fake_output(True, a, a.shape[1], b.shape[2], a.dtype)
+        return a.new_empty(torch.matmul(a, b).shape)
 
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:

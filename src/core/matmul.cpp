@@ -84,6 +84,25 @@ void fill(const Call& call, std::initializer_list<AnyMatrices> targets, double v
 
 bool has_terms(const Operands& operands) { return operands.a.count() > 0 && operands.b.count() > 0; }
 
+// If the whole batch shares b, makes the matrices of a and of the result one tall matrix each, where strides allow.
+void stack_batch(AnyMatrices& a, AnyMatrices& b, AnyMatrices& out) {
+  const auto stacks = [](const Layout& x) { return x.rows == 1 || x.batch_stride == x.rows * x.row_stride; };
+  if (out.batch == 1 || b.batch_stride != 0 || !stacks(a) || !stacks(out)) return;
+  for (AnyMatrices* x : {&a, &out}) {
+    static_cast<Layout&>(*x) = {{1, x->batch * x->rows, x->columns}, 0, x->batch_stride / x->rows, x->column_stride};
+  }
+  b.batch = 1;
+}
+
+void stack_either_batch(AnyMatrices& a, AnyMatrices& b, AnyMatrices& out) {
+  stack_batch(a, b, out);
+  std::array flipped{b.transposed(), a.transposed(), out.transposed()};
+  stack_batch(flipped[0], flipped[1], flipped[2]);
+  b = flipped[0].transposed();
+  a = flipped[1].transposed();
+  out = flipped[2].transposed();
+}
+
 void real_product(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out) {
   if (a.dtype == compute_dtype(a.dtype) || call.backend.gemm_takes_half_types) {
     return call.backend.gemm(call, a, b, out);
@@ -134,7 +153,9 @@ void selection_backward(const Call& call, Semiring semiring, const Operands& ope
   Held<Matrices<int64_t>> indices = trace.indices.as<int64_t>();
   if (!indices) {
     indices = call.scratch<int64_t>(operands.out_shape());
-    kernels.draw(call, {a, b, value, trace.seeds.as<const int64_t>(), grad_out, indices});
+    // Widening a half gradient just to find its zeros would take more memory than drawing everything.
+    const auto demand = grad_out.dtype == kDTypeOf<T> ? grad_out.as<const T>() : Matrices<const T>();
+    kernels.draw(call, {a, b, value, trace.seeds.as<const int64_t>(), demand, indices});
   }
 
   const WideResult<T> to_a(call, grad_a);
@@ -175,20 +196,19 @@ Semiring semiring_named(std::string_view name) {
 
 void matmul(const Context& context, Semiring semiring, const View& a, const View& b, const View& out,
             const Trace& trace) {
-  const Operands operands(a, b);
-  const AnyMatrices result = operands.check("out", out, operands.out_shape(), Type::operand, Use::write);
+  Operands operands(a, b);
+  AnyMatrices result = operands.check("out", out, operands.out_shape(), Type::operand, Use::write);
   const CheckedTrace checked(operands, semiring, trace, Use::write);
   const Call call(context, operands.device, backend_for(operands.device));
 
   if (!has_terms(operands)) {
     fill(call, {result, checked.value}, empty_value(semiring));
     fill(call, {checked.sum, checked.row_shift, checked.column_shift}, 0);
-    fill(call, {checked.indices}, -1);
-  } else if (semiring == Semiring::real) {
-    real_product(call, operands.a, operands.b, result);
-  } else {
-    with_compute_type(a.dtype, [&]<class T>(T) { semiring_product<T>(call, semiring, operands, result, checked); });
+    return fill(call, {checked.indices}, -1);
   }
+  if (!checked.value && !checked.indices) stack_either_batch(operands.a, operands.b, result);
+  if (semiring == Semiring::real) return real_product(call, operands.a, operands.b, result);
+  with_compute_type(a.dtype, [&]<class T>(T) { semiring_product<T>(call, semiring, operands, result, checked); });
 }
 
 void matmul_backward(const Context& context, Semiring semiring, const View& a, const View& b, const Trace& trace,

@@ -37,7 +37,7 @@ struct Product {
   }
 };
 
-// Draws one k for each output whose `demand` is not 0, and writes -1 for the others. The draw depends on a, b, the
+// Draws one k for each output whose `demand` is absent or not 0, and writes -1 for the others. The draw depends on a, b, the
 // seed and the output's position, never on the demand.
 template <class T>
 struct Draws {
@@ -45,11 +45,12 @@ struct Draws {
   Matrices<const T> b;
   Matrices<const T> value;
   Matrices<const int64_t> seeds;
-  AnyMatrices demand;
+  Matrices<const T> demand;
   Matrices<int64_t> indices;
 
   [[nodiscard]] SPARRING_INLINE bool wanted(int64_t matrix, int64_t row, int64_t column) const {
-    return value(matrix, row, column) > -kInfinity<T> && demand.load<T>(matrix, row, column) != 0;
+    const T asked = demand ? demand(matrix, row, column) : 1;
+    return (value(matrix, row, column) > -kInfinity<T>) & (asked != 0);
   }
   [[nodiscard]] Draws transposed() const {
     return {b.transposed(), a.transposed(), value.transposed(), seeds, demand.transposed(), indices.transposed()};

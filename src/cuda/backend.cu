@@ -37,8 +37,10 @@ int swap_device(int device_index) {
   gpu(device_index);
   int previous = 0;
   check(cudaGetDevice(&previous), "find the current device");
-  // This also binds the device's context to a thread that has not used CUDA yet, which cuBLAS needs.
-  check(cudaSetDevice(device_index), "select the device");
+  // A thread's first cudaSetDevice also gives it the device's context, which cuBLAS needs.
+  thread_local bool has_context = false;
+  if (previous != device_index || !has_context) check(cudaSetDevice(device_index), "select the device");
+  has_context = true;
   return previous;
 }
 

@@ -1,5 +1,8 @@
 // Runs a reduction (see lines.cuh) for the outputs that it wants, be they scattered or dense. Each block looks at its
 // tile's count and gives a few to a warp each, or sweeps the whole tile out of shared memory.
+//
+// A reduction may also have skip(matrix, row, column), for unwanted outputs. Its state may have `is_simple()` and
+// `add_simple`, which is `add` without branches for such a state.
 #pragma once
 
 #include "cuda/lines.cuh"
@@ -72,13 +75,21 @@ __device__ __forceinline__ void sweep(const Op& op, Position corner, unsigned wa
     commit_copies();
   };
 
+  prefetch(0, 0);
+
   typename Op::State states[kRowsPerWarp] = {};
 #pragma unroll
   for (int r = 0; r < kRowsPerWarp; ++r) {
     if (wanted >> r & 1) states[r] = op.start(corner.matrix, corner.row + first_row + r, corner.column + lane);
   }
   const bool warp_is_busy = __any_sync(kWholeWarp, wanted != 0);
-  prefetch(0, 0);
+  constexpr bool kHasSimpleForm = requires { states[0].is_simple(); };
+  [[maybe_unused]] bool all_simple = true;
+  if constexpr (kHasSimpleForm) {
+#pragma unroll
+    for (const auto& state : states) all_simple &= state.is_simple();
+    all_simple = __all_sync(kWholeWarp, all_simple);
+  }
   int buffer = 0;
   for (int64_t first = 0; first < depth; first += kDepth<T>, buffer ^= 1) {
     await_copies<0>();
@@ -88,14 +99,23 @@ __device__ __forceinline__ void sweep(const Op& op, Position corner, unsigned wa
     for (int k = 0; warp_is_busy && k < kDepth<T> && first + k < depth; k += kRun) {
       T b_run[kRun];
       load_run(b_run, b_tiles[buffer] + lane * kPitch<T> + k);
+      const auto each_row = [&](const auto& add) {
 #pragma unroll
-      for (int r = 0; r < kRowsPerWarp; ++r) {
-        T terms[kRun];
-        load_run(terms, a_tiles[buffer] + (first_row + r) * kPitch<T> + k);
+        for (int r = 0; r < kRowsPerWarp; ++r) {
+          T terms[kRun];
+          load_run(terms, a_tiles[buffer] + (first_row + r) * kPitch<T> + k);
 #pragma unroll
-        for (int n = 0; n < kRun; ++n) terms[n] += b_run[n];
-        states[r].add(terms, first + k, 1);
+          for (int n = 0; n < kRun; ++n) terms[n] += b_run[n];
+          add(states[r], terms);
+        }
+      };
+      if constexpr (kHasSimpleForm) {
+        if (all_simple) {
+          each_row([&](auto& state, const T(&terms)[kRun]) { state.add_simple(terms, first + k); });
+          continue;
+        }
       }
+      each_row([&](auto& state, const T(&terms)[kRun]) { state.add(terms, first + k, 1); });
     }
   }
 #pragma unroll
@@ -128,8 +148,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
     unsigned wanted = 0;
 #pragma unroll
     for (int r = 0; r < kRowsPerWarp; ++r) {
+      // Asking about the last row or column instead of branching lets all the loads go out together.
       const int64_t row = corner.row + first_row + r;
-      if (row < out.rows && column < out.columns && op.wanted(corner.matrix, row, column)) wanted |= 1U << r;
+      const bool answer = op.wanted(corner.matrix, at_most(row, out.rows - 1), at_most(column, out.columns - 1));
+      wanted |= static_cast<unsigned>(answer & (row < out.rows) & (column < out.columns)) << r;
+    }
+    if constexpr (requires { op.skip(0, 0, 0); }) {
+      for (int r = 0; r < kRowsPerWarp && corner.row + first_row + r < out.rows && column < out.columns; ++r) {
+        if ((wanted >> r & 1) == 0) op.skip(corner.matrix, corner.row + first_row + r, column);
+      }
     }
 
     __syncthreads();

@@ -24,11 +24,7 @@ struct Race {
 
   // The weight is exp(shift) * mass. The key is an exact sum in two parts, so chance counts at any magnitude.
   __device__ __forceinline__ void enter(T shift, float mass, int64_t candidate) {
-    // Short waits win, so the series keeps their relative precision.
-    const float u = random.uniform(candidate);
-    const float series = u * fmaf(u, fmaf(u, fmaf(u, 0.25F, 1.0F / 3), 0.5F), 1);
-    const float logarithm = -fast_log(1 - u);
-    T low = fast_log(__fdividef(mass, u < 0x1p-5F ? series : logarithm));
+    T low = fast_log(speed(mass, candidate));
     two_sum(shift, low);
     if (is_beaten_by(shift, low)) {
       key = shift;
@@ -37,10 +33,27 @@ struct Race {
     }
   }
 
+  // For a race in which all candidates have one shift.
+  __device__ __forceinline__ void enter(float mass, int64_t candidate) {
+    const T own = speed(mass, candidate);
+    const bool wins = own > at_least(key, 0);
+    key = wins ? own : key;
+    winner = wins ? candidate : winner;
+  }
+
  private:
   __device__ __forceinline__ static float fast_log(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x * 0.69314718F;
+  }
+  // Short waits win, so the series keeps their relative precision.
+  __device__ __forceinline__ float speed(float mass, int64_t candidate) const {
+    const float u = random.uniform(candidate);
+    const float series = u * fmaf(u, fmaf(u, 1.0F / 3, 0.5F), 1);
+    const float logarithm = -fast_log(1 - u);
+    float rate = u < 0x1p-6F ? series : logarithm;
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(rate));
+    return mass * rate;
   }
   __device__ __forceinline__ bool is_beaten_by(T high, T low) const {
     return high > key || (high == key && low > key_residue);
@@ -60,21 +73,22 @@ struct TermRace : Race<T> {
 template <class T>
 struct RunRace : Race<T> {
   using WholeRuns = void;
-  // Below this, terms are rounded finely enough for the output's value to be the shift of all its runs.
-  static constexpr float kModestValue = 512;
-  float value;
+  // The output's value times -log2(e).
+  float offset;
 
-  __device__ __forceinline__ void add(const T (&terms)[kRun], int64_t first, int64_t) {
-    T shift = 0;
-    float mass = 0;
-    if (sizeof(T) == 4 && fabsf(value) < kModestValue) {
+  // Whether terms are rounded finely enough for the output's value to be the shift of all its runs.
+  __device__ __forceinline__ bool is_simple() const { return sizeof(T) == 4 && fabsf(offset) < 1024; }
+  __device__ __forceinline__ void add_simple(const T (&terms)[kRun], int64_t first) {
+    float mass = fast_exp2(fmaf(terms[0], kLog2E, offset));
 #pragma unroll
-      for (const T term : terms) mass += fast_exp2(fmaf(term, kLog2E, -value * kLog2E));
-    } else {
-      // An infinite shift makes the sum NaN, and decides the key alone.
-      shift = pick_among<MaxPlus>(terms);
-      mass = fmaxf(static_cast<float>(sum_of_exponentials(terms, shift)), 1);
-    }
+    for (int n = 1; n < kRun; ++n) mass += fast_exp2(fmaf(terms[n], kLog2E, offset));
+    this->enter(mass, static_cast<uint64_t>(first) / kRun);
+  }
+  __device__ __forceinline__ void add(const T (&terms)[kRun], int64_t first, int64_t) {
+    if (is_simple()) return add_simple(terms, first);
+    // An infinite shift makes the sum NaN, and decides the key alone.
+    const T shift = pick_among<MaxPlus>(terms);
+    const float mass = fmaxf(static_cast<float>(sum_of_exponentials(terms, shift)), 1);
     this->enter(shift, mass, static_cast<uint64_t>(first) / kRun);
   }
 };
@@ -90,7 +104,7 @@ struct DrawWinners {
   }
   __device__ __forceinline__ State start(int64_t matrix, int64_t row, int64_t column) const {
     State state{{RandomStream(problem, matrix, row, column)}};
-    if constexpr (kTakesWholeRuns<State>) state.value = static_cast<float>(problem.value(matrix, row, column));
+    if constexpr (kTakesWholeRuns<State>) state.offset = static_cast<float>(problem.value(matrix, row, column)) * -kLog2E;
     return state;
   }
   __device__ __forceinline__ Terms<MaxPlus, T> line(int64_t matrix, int64_t row, int64_t column) const {
@@ -98,6 +112,9 @@ struct DrawWinners {
   }
   __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const State& race) const {
     problem.indices(matrix, row, column) = race.winner;
+  }
+  __device__ __forceinline__ void skip(int64_t matrix, int64_t row, int64_t column) const {
+    problem.indices(matrix, row, column) = -1;
   }
 };
 
@@ -130,8 +147,8 @@ template <class T>
 void draw(const Call& call, const Draws<T>& draws) {
   const Shape out = draws.indices.shape();
   const int64_t depth = draws.a.columns;
-  fill(call, draws.indices, -1);
   if (choose_regime(out, depth, sizeof(T)) != Regime::tiles || !fills_direct_tiles(call, out, depth)) {
+    fill(call, draws.indices, -1);
     return reduce_lines(call, DrawWinners<T, TermRace<T>>{draws}, draws.indices, draws.a, draws.b);
   }
   reduce_direct_tiles<T>(call, DrawWinners<T, RunRace<T>>{draws}, out, depth);

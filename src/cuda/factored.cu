@@ -37,10 +37,11 @@ struct FinishParts {
   }
 };
 
-// Unaligned rows are loaded a word at a time. That costs more than one copy if many tiles read them.
-Held<Matrices<const float>> realigned(const Call& call, const Matrices<const float>& values, int64_t other_lines) {
-  if (!values.runs_along_rows() || other_lines < 4 * split_gemm::kTile) return values;
-  return with_aligned_rows(call, values);
+// Packing costs a write and a read of the factor, which about six tiles repay.
+Held<Matrices<split_gemm::PackedPatch>> pack_if_reused(const Call& call, const Factor<float>& factor, int64_t uses) {
+  const bool shared_by_batch = factor.values.batch > 1 && factor.values.batch_stride == 0;
+  if (uses < 6 || shared_by_batch) return {};
+  return split_gemm::pack(call, factor);
 }
 
 template <class Epilogue>
@@ -52,8 +53,8 @@ HeldHints run_gemm(const Call& call, const Factor<float>& x, const Factor<float>
   const int64_t for_speed = std::min(gpu(call).multiprocessors / tiles.count(), affordable_parts(out, depth));
   const Split split = split_depth(depth, std::max(for_speed, ceil_div(depth, kLongestSum)), kDepth, 4 * kDepth);
 
-  const auto x_values = realigned(call, x.values, out.columns);
-  const auto y_values = realigned(call, y.values, out.rows);
+  const auto x_packed = pack_if_reused(call, x, tiles.columns);
+  const auto y_packed = pack_if_reused(call, y, tiles.rows);
   Held<Matrices<float>> partial;
   HeldHints hints;
   if (split.count > 1 || !epilogue.writes_whole_rows()) {
@@ -61,7 +62,7 @@ HeldHints run_gemm(const Call& call, const Factor<float>& x, const Factor<float>
   } else {
     hints = call.scratch<unsigned char>(Hints::shape_for(out));
   }
-  const Job<Epilogue> job{{{x.kind, x_values, x.shift}, {y.kind, y_values, y.shift}},
+  const Job<Epilogue> job{{x, y}, {x_packed, y_packed},
                           Schedule(tiles, split, depth),
                           epilogue,
                           partial,

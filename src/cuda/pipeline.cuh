@@ -29,6 +29,19 @@ class Pipeline {
   __device__ __forceinline__ void mark_full() { arrive_and_advance(barriers_ + 8 * slot_); }
   __device__ __forceinline__ void mark_empty() { arrive_and_advance(barriers_ + 8 * (Slots + slot_)); }
 
+  // In place of `mark_full`, on sm_90: the copy engine fills this warp's part of the slot.
+  __device__ __forceinline__ void fill_by_bulk_copy(unsigned shared, const void* global, int bytes) {
+    const unsigned barrier = barriers_ + 8 * slot_;
+    if (threadIdx.x % kWarp == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
+                   "l"(global), "r"(bytes), "r"(barrier)
+                   : "memory");
+    }
+    __syncwarp();
+    advance();
+  }
+
  private:
   __device__ __forceinline__ static void await(unsigned barrier, unsigned parity) {
     unsigned done;
@@ -49,6 +62,10 @@ class Pipeline {
     if (threadIdx.x % kWarp == 0) {
       asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
     }
+    advance();
+  }
+
+  __device__ __forceinline__ void advance() {
     if (++slot_ == Slots) {
       slot_ = 0;
       lap_ ^= 1;

@@ -20,6 +20,8 @@ struct Unit {
   int64_t corner[2];
   int64_t first;
   int length;
+
+  __device__ __forceinline__ int64_t first_line(int side) const { return side == 0 ? corner[0] : corner[1]; }
 };
 
 // Persistent blocks take every gridDim.x-th unit. Units go down strips of tile rows, so that those in flight together
@@ -63,10 +65,19 @@ class Schedule {
   int64_t depth_;
 };
 
-// If `partial` is present, raw sums go there and the epilogue and the hints are not used.
+// 32 lines by kDepth of a factor, split and laid out as the tensor cores read it.
+struct PackedPatch {
+  uint4 chunks[kWarp * kDepth / 4];
+};
+
+// Converts a whole factor once, for products in which many tiles would each convert it again.
+Held<Matrices<PackedPatch>> pack(const Call& call, const Factor<float>& factor);
+
+// A packed factor is used in place of the plain one. If `partial` is present, raw sums go there and the epilogue and the hints are not used.
 template <class Epilogue>
 struct Job {
   Factor<float> factors[2];
+  Matrices<PackedPatch> packed[2];
   Schedule schedule;
   Epilogue epilogue;
   Matrices<float> partial;

@@ -4,8 +4,10 @@
 //   kSlots                                how many slots the ring has
 //   become_consumer(), become_producer()  trade registers between the roles, where the GPU can
 //   multiply(sums, slot)                  adds one slot's products to a warp's 16 x 128 sums
+//   deliver(pipeline, shared, packed)     waits for the next slot, and fills a warp's patch of it from global memory
 #pragma once
 
+#include "cuda/pipeline.cuh"
 #include "cuda/split_gemm_loader.cuh"
 
 namespace sparring::cuda::split_gemm {
@@ -109,6 +111,44 @@ __device__ __forceinline__ void consume(const Job<Epilogue>& job, Pipeline<Cores
   }
 }
 
+__device__ __forceinline__ int patch_of_warp() { return threadIdx.x / kWarp % (kTile / kWarp); }
+
+// One patch's loads are in flight while the one before is converted. More would not help: the compiler tracks all of a
+// loop's loads with one counter, so waiting for the oldest waits for the newest.
+template <class Reader, int Slots>
+__device__ __forceinline__ void produce(Reader& reader, const Schedule& schedule, int side, Pipeline<Slots>& pipeline,
+                                        unsigned own_patch) {
+  Patch loaded, patch;
+  unsigned index = blockIdx.x;
+  const auto load_next = [&] {
+    if (reader.is_exhausted()) {
+      if (index >= schedule.count) return false;
+      const Unit unit = schedule[index];
+      index += gridDim.x;
+      reader.open(unit.matrix, unit.first_line(side) + patch_of_warp() * kWarp, unit.first, unit.length);
+    }
+    reader.load(loaded);
+    return true;
+  };
+  for (bool more = load_next(); more;) {
+    reader.subtract_shifts(loaded, patch);
+    more = load_next();
+    pipeline.await_empty();
+    reader.store(patch, own_patch + pipeline.slot() * kSlotBytes);
+    pipeline.mark_full();
+  }
+}
+
+template <class Cores>
+__device__ __forceinline__ void produce_packed(const Matrices<PackedPatch>& packed, const Schedule& schedule, int side,
+                                               Pipeline<Cores::kSlots>& pipeline, unsigned own_patch) {
+  for (unsigned index = blockIdx.x; index < schedule.count; index += gridDim.x) {
+    const Unit unit = schedule[index];
+    const PackedPatch* next = &packed(unit.matrix, unit.first_line(side) / kWarp + patch_of_warp(), unit.first / kDepth);
+    for (int k = 0; k < unit.length; k += kDepth) Cores::deliver(pipeline, own_patch + pipeline.slot() * kSlotBytes, next++);
+  }
+}
+
 template <class Cores, class Epilogue>
 __global__ void __launch_bounds__(kBlockThreads, 1) kernel(const __grid_constant__ Job<Epilogue> job) {
   const unsigned shared = shared_address(dynamic_shared<char>());
@@ -124,12 +164,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1) kernel(const __grid_constant
     Cores::become_producer();
     // The shuffle shows the compiler that the whole warp reads one factor, which keeps its fields out of registers.
     const int side = __shfl_sync(kWholeWarp, (warp - kConsumerWarps) / (kProducerWarps / 2), 0);
-    const Factor<float>& factor = job.factors[side];
-    if (factor.values.column_stride == 1) {
-      produce<AlongDepth>(factor, job.schedule, side, pipeline, slots);
-    } else {
-      produce<AcrossLines>(factor, job.schedule, side, pipeline, slots);
-    }
+    const unsigned own_patch = slots + side * kFactorBytes + patch_of_warp() * kPatchBytes;
+    if (job.packed[side]) return produce_packed<Cores>(job.packed[side], job.schedule, side, pipeline, own_patch);
+    with_reader(job.factors[side], [&](auto reader) { produce(reader, job.schedule, side, pipeline, own_patch); });
   }
 }
 

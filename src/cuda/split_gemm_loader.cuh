@@ -5,7 +5,6 @@
 #pragma once
 
 #include "cuda/kernels.h"
-#include "cuda/pipeline.cuh"
 #include "cuda/split_gemm.cuh"
 
 namespace sparring::cuda::split_gemm {
@@ -13,9 +12,14 @@ namespace sparring::cuda::split_gemm {
 inline constexpr int kLineBytes = 128;
 inline constexpr int kLowPartBytes = kLineBytes / 2;
 inline constexpr int kFactorBytes = kTile * kLineBytes;
+inline constexpr int kPatchBytes = kWarp * kLineBytes;
 inline constexpr int kSlotBytes = 2 * kFactorBytes;
 
 __device__ __forceinline__ unsigned swizzled(int line, int byte) { return line * kLineBytes + (byte ^ (line % 8 * 16)); }
+
+__device__ __forceinline__ void store_chunk(unsigned shared, uint4 chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w) : "memory");
+}
 
 struct SplitPair {
   unsigned high, low;
@@ -36,6 +40,12 @@ inline constexpr int kPrefetchAhead = 3;
 
 __device__ __forceinline__ void prefetch_line(const float* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Steps a pointer with one addition. Left to itself, the compiler multiplies out each address in 64 bits.
+__device__ __forceinline__ int64_t in_bytes(int64_t stride) { return stride * static_cast<int64_t>(sizeof(float)); }
+__device__ __forceinline__ void advance(const float*& pointer, int64_t bytes) {
+  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
 }
 
 // Predicated loads. Written in C++, each would get its own copy of the address arithmetic.
@@ -66,10 +76,11 @@ struct AlongDepth {
   // `lines` and `depth` count what exists from this lane's first element on.
   __device__ __forceinline__ static void load(Patch& patch, const Matrices<const float>& source, const float* first,
                                               int lines, int depth, bool whole, bool aligned, float padding) {
-    const int64_t steps[] = {line_step(4) * source.row_stride, (line_step(8) - line_step(4)) * source.row_stride};
+    const int64_t steps[] = {in_bytes(line_step(4) * source.row_stride),
+                             in_bytes((line_step(8) - line_step(4)) * source.row_stride)};
     if (whole && aligned) {
 #pragma unroll
-      for (int n = 0; n < kDepth; first += steps[n / 4 % 2], n += 4) {
+      for (int n = 0; n < kDepth; advance(first, steps[n / 4 % 2]), n += 4) {
         float4 quad{padding, padding, padding, padding};
         load_if(line_step(n) < lines, quad, first);
         patch.values[n] = quad.x, patch.values[n + 1] = quad.y, patch.values[n + 2] = quad.z, patch.values[n + 3] = quad.w;
@@ -77,7 +88,7 @@ struct AlongDepth {
       return;
     }
 #pragma unroll
-    for (int n = 0; n < kDepth; first += steps[n / 4 % 2], n += 4) {
+    for (int n = 0; n < kDepth; advance(first, steps[n / 4 % 2]), n += 4) {
       const int count = line_step(n) < lines ? depth : 0;
 #pragma unroll
       for (int k = 0; k < 4; ++k) load_if(k < count, patch.values[n + k] = padding, first + k);
@@ -96,14 +107,16 @@ struct AlongDepth {
   static constexpr int kSameLine = 4;
   static constexpr int kDistinctDepths = 4;
 
-  __device__ __forceinline__ static void store(const Patch& patch, unsigned base, int lane) {
+  template <class Finish>
+  __device__ __forceinline__ static void store(const Patch& patch, unsigned base, int lane, const Finish& finish) {
+    const auto split_pair = [&](int n) { return split(finish(patch.values[n]), finish(patch.values[n + 1])); };
 #pragma unroll
     for (int n = 0; n < kDepth; n += 4) {
-      const SplitPair x = split(patch.values[n], patch.values[n + 1]), y = split(patch.values[n + 2], patch.values[n + 3]);
+      const SplitPair x = split_pair(n), y = split_pair(n + 2);
       const unsigned offset = swizzled(first_line(lane) + line_step(n) % 8, first_k(lane) * 2);
       const unsigned group = base + line_step(n) / 8 * 8 * kLineBytes;
-      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(group + offset), "r"(x.high), "r"(y.high));
-      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(group + (offset ^ kLowPartBytes)), "r"(x.low), "r"(y.low));
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(group + offset), "r"(x.high), "r"(y.high) : "memory");
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(group + (offset ^ kLowPartBytes)), "r"(x.low), "r"(y.low) : "memory");
     }
   }
 };
@@ -115,14 +128,15 @@ struct AcrossLines {
 
   __device__ __forceinline__ static void load(Patch& patch, const Matrices<const float>& source, const float* first,
                                               int lines, int depth, bool whole, bool, float padding) {
+    const int64_t step = in_bytes(source.column_stride);
     if (whole && lines > 0) {
 #pragma unroll
-      for (int n = 0; n < kDepth; ++n, first += source.column_stride) patch.values[n] = __ldg(first);
+      for (int n = 0; n < kDepth; ++n, advance(first, step)) patch.values[n] = __ldg(first);
       return;
     }
     depth = lines > 0 ? depth : 0;
 #pragma unroll
-    for (int n = 0; n < kDepth; ++n, first += source.column_stride) load_if(n < depth, patch.values[n] = padding, first);
+    for (int n = 0; n < kDepth; ++n, advance(first, step)) load_if(n < depth, patch.values[n] = padding, first);
   }
 
   __device__ __forceinline__ static void prefetch(const Matrices<const float>& source, const float* next, int lines, int lane) {
@@ -133,46 +147,54 @@ struct AcrossLines {
   static constexpr int kSameLine = kDepth;
   static constexpr int kDistinctDepths = kDepth;
 
-  __device__ __forceinline__ static void store(const Patch& patch, unsigned base, int lane) {
+  template <class Finish>
+  __device__ __forceinline__ static void store(const Patch& patch, unsigned base, int lane, const Finish& finish) {
+    const auto split_pair = [&](int n) { return split(finish(patch.values[n]), finish(patch.values[n + 1])); };
 #pragma unroll
     for (int n = 0; n < kDepth; n += 8) {
       SplitPair pairs[4];
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) pairs[pair] = split(patch.values[n + 2 * pair], patch.values[n + 2 * pair + 1]);
+      for (int pair = 0; pair < 4; ++pair) pairs[pair] = split_pair(n + 2 * pair);
       const unsigned offset = swizzled(lane, n * 2);
-      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(base + offset), "r"(pairs[0].high),
-                   "r"(pairs[1].high), "r"(pairs[2].high), "r"(pairs[3].high));
-      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(base + (offset ^ kLowPartBytes)), "r"(pairs[0].low),
-                   "r"(pairs[1].low), "r"(pairs[2].low), "r"(pairs[3].low));
+      store_chunk(base + offset, {pairs[0].high, pairs[1].high, pairs[2].high, pairs[3].high});
+      store_chunk(base + (offset ^ kLowPartBytes), {pairs[0].low, pairs[1].low, pairs[2].low, pairs[3].low});
     }
   }
 };
 
-// Walks one warp's patches of one factor, through all of the block's units.
+// Reads one warp's patches of one factor, along the depth.
 template <class Mapping>
-class PatchStream {
+class PatchReader {
   using Kind = Factor<float>::Kind;
 
  public:
-  __device__ __forceinline__ PatchStream(const Factor<float>& factor, const Schedule& schedule, int side)
-      : factor_(factor), schedule_(schedule), side_(side), aligned_(has_aligned_rows(factor.values)) {}
+  __device__ __forceinline__ explicit PatchReader(const Factor<float>& factor)
+      : factor_(factor), aligned_(has_aligned_rows(factor.values)) {}
 
-  // Starts the loads of the next patch. Returns false after the last.
-  __device__ __forceinline__ bool load(Patch& patch) {
-    if (depth_ <= 0 && !open_next_unit()) return false;
+  // The next patches are the 32 lines from `top`, for `length` values of k from `first`.
+  __device__ __forceinline__ void open(int64_t matrix, int64_t top, int64_t first, int length) {
+    const Matrices<const float>& values = factor_.values;
+    const int64_t line = top + Mapping::first_line(lane());
+    next_ = values.data + values.offset(matrix, line, first + Mapping::first_k(lane()));
+    lines_ = static_cast<int>(at_most<int64_t>(values.rows - line, kWarp));
+    depth_ = length;
+    shift_ = factor_.shift.data + (factor_.kind == Kind::shifted_by_line
+                                       ? factor_.shift.offset(matrix, at_most(top + lane(), values.rows - 1), 0)
+                                       : factor_.shift.offset(matrix, 0, first + lane()));
+  }
+  __device__ __forceinline__ bool is_exhausted() const { return depth_ <= 0; }
+
+  // Starts the loads of the next patch.
+  __device__ __forceinline__ void load(Patch& patch) {
     const float padding = factor_.kind == Kind::plain ? 0 : -kInfinity<float>;
-    Mapping::load(patch, factor_.values, next_, lines_, depth_ - Mapping::first_k(lane()), depth_ >= kDepth, aligned_, padding);
+    Mapping::load(patch, factor_.values, next_, lines_, depth_ - Mapping::first_k(lane()), depth_ >= kDepth, aligned_,
+                  padding);
     next_ += kDepth * factor_.values.column_stride;
     if (depth_ >= (kPrefetchAhead + 1) * kDepth) Mapping::prefetch(factor_.values, next_, lines_, lane());
-    patch.shift = 0;
-    if (factor_.kind == Kind::shifted_by_line) {
-      patch.shift = __ldg(shift_);
-    } else if (factor_.kind == Kind::shifted_by_depth) {
-      if (lane() < depth_) patch.shift = __ldg(shift_);
-      shift_ += kDepth * factor_.shift.column_stride;
-    }
+    const bool by_depth = factor_.kind == Kind::shifted_by_depth;
+    load_if(by_depth ? lane() < depth_ : factor_.kind != Kind::plain, patch.shift = 0, shift_);
+    if (by_depth) shift_ += kDepth * factor_.shift.column_stride;
     depth_ -= kDepth;
-    return true;
   }
 
   // The first use of a loaded patch: it moves to other registers, which frees its own for the next loads.
@@ -194,56 +216,27 @@ class PatchStream {
     }
   }
 
-  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
-  __device__ __forceinline__ static int first_line_of_warp() { return threadIdx.x % kTile / kWarp * kWarp; }
-
- private:
-  __device__ __forceinline__ bool open_next_unit() {
-    if (index_ >= schedule_.count) return false;
-    const Unit unit = schedule_[index_];
-    index_ += gridDim.x;
-    const Matrices<const float>& values = factor_.values;
-    const int64_t top = (side_ == 0 ? unit.corner[0] : unit.corner[1]) + first_line_of_warp();
-    const int64_t line = top + Mapping::first_line(lane());
-    next_ = values.data + values.offset(unit.matrix, line, unit.first + Mapping::first_k(lane()));
-    lines_ = static_cast<int>(at_most<int64_t>(values.rows - line, kWarp));
-    depth_ = unit.length;
-    shift_ = factor_.shift.data + (factor_.kind == Kind::shifted_by_line
-                                       ? factor_.shift.offset(unit.matrix, at_most(top + lane(), values.rows - 1), 0)
-                                       : factor_.shift.offset(unit.matrix, 0, unit.first + lane()));
-    return true;
+  // Each branch has its own stores, so that the slow exponentials overlap the splitting.
+  __device__ __forceinline__ void store(Patch& patch, unsigned shared) const {
+    if (factor_.kind == Kind::plain) return Mapping::store(patch, shared, lane(), [](float x) { return x; });
+    Mapping::store(patch, shared, lane(), [](float x) { return fast_exp(x); });
   }
 
+ private:
+  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
+
   const Factor<float>& factor_;
-  const Schedule& schedule_;
-  int side_;
   bool aligned_;
-  unsigned index_ = blockIdx.x;
   int depth_ = 0;
   int lines_ = 0;
   const float* next_ = nullptr;
   const float* shift_ = nullptr;
 };
 
-// One patch's loads are in flight while the one before is converted. More would not help: the compiler tracks all of a
-// loop's loads with one counter, so waiting for the oldest waits for the newest.
-template <class Mapping, int Slots>
-__device__ __forceinline__ void produce(const Factor<float>& factor, const Schedule& schedule, int side,
-                                        Pipeline<Slots>& pipeline, unsigned slots) {
-  PatchStream<Mapping> stream(factor, schedule, side);
-  const unsigned base = slots + side * kFactorBytes + stream.first_line_of_warp() * kLineBytes;
-  Patch loaded, patch;
-  for (bool more = stream.load(loaded); more;) {
-    stream.subtract_shifts(loaded, patch);
-    more = stream.load(loaded);
-    if (factor.kind != Factor<float>::Kind::plain) {
-#pragma unroll
-      for (float& value : patch.values) value = fast_exp(value);
-    }
-    pipeline.await_empty();
-    Mapping::store(patch, base + pipeline.slot() * kSlotBytes, stream.lane());
-    pipeline.mark_full();
-  }
+template <class Visit>
+__device__ __forceinline__ void with_reader(const Factor<float>& factor, const Visit& visit) {
+  if (factor.values.column_stride == 1) return visit(PatchReader<AlongDepth>(factor));
+  visit(PatchReader<AcrossLines>(factor));
 }
 
 }  // namespace sparring::cuda::split_gemm

@@ -24,16 +24,31 @@ struct Output {
 
 DType trace_dtype(const View& a) { return a.dtype == DType::float64 ? DType::float64 : DType::float32; }
 
-// Takes two matrices, or two batches of them.
+// A vector as a matrix of one row.
+View as_row(View view) {
+  if (view.rank != 1) return view;
+  return {view.data, view.dtype, std::array{int64_t{1}, view.sizes[0]}, std::array{int64_t{0}, view.strides[0]}, view.device};
+}
+
+// The rules take batches. Small calls that need no rules skip Python's reshaping, and pass vectors and matrices too.
 Tensor product(const Tensor& a, const Tensor& b, const std::string& semiring, bool allow_tf32) {
   const View left = view_of(a);
   const View right = view_of(b);
-  auto sizes = left.sizes;
-  sizes.at(left.rank - 1) = right.sizes.at(right.rank - 1);
-  Tensor out = allocate(std::span(sizes).first(left.rank), left.dtype, left.device);
+  const View rows = as_row(left);
+  const View columns = right.rank == 1 ? as_row(right).transposed() : right;
+  const int64_t batch = left.rank == 3 && left.sizes[0] != 1 ? left.sizes[0] : right.rank == 3 ? right.sizes[0] : 1;
+  const int64_t height = rows.sizes.at(rows.rank - 2);
+  const int64_t width = columns.sizes.at(columns.rank - 1);
+
+  std::array<int64_t, 3> sizes{};
+  size_t rank = 0;
+  if (left.rank == 3 || right.rank == 3) sizes[rank++] = batch;
+  if (left.rank > 1) sizes[rank++] = height;
+  if (right.rank > 1) sizes[rank++] = width;
+  Tensor out = allocate(std::span(sizes).first(rank), left.dtype, left.device);
   Context context = context_for(left.device);
   context.allow_tf32 = allow_tf32;
-  matmul(context, semiring_named(semiring), left, right, view_of(out));
+  matmul(context, semiring_named(semiring), rows, columns, {out.data_ptr(), left.dtype, {batch, height, width}, left.device});
   return out;
 }
 

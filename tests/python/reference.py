@@ -22,8 +22,9 @@ KERNEL_SHAPES = {
     "small_widest": (37, 47, 64, 63),
     "tiles": (3, 150, 64, 160),
     "tiles_odd": (1, 577, 35, 531),
+    "tiles_packed": (2, 660, 7, 700),
+    "tiles_deep": (1, 12, 700, 650),
     "tiles_split": (1, 70, 1301, 50),
-    "tiles_flat": (2, 9, 300, 800),
     "tiles_tall": (1, 9000, 30, 20),
 }
 

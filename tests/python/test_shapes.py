@@ -38,6 +38,7 @@ def test_broadcasting_is_torch_matmuls(shapes):
     got, want = matmul(a, b, "log"), by_definition(lambda a, b: reference.product(a, b, "log"), a, b)
     assert got.is_contiguous()
     assert_exact(got, want)
+    assert_exact(matmul(a.detach(), b.detach(), "log"), want)
     seed = torch.randn_like(got)
     torch.testing.assert_close(grad(got, (a, b), seed), grad(want, (a, b), seed))
     indices = matmul(a, b, "max_plus", return_indices=True)[1]

@@ -13,7 +13,7 @@ namespace {
 
 struct WarpgroupCores {
   // More slots would shrink L1, which must hold the producers' loads while they are in flight.
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 5;
 
   __device__ __forceinline__ static void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 160;"); }
   __device__ __forceinline__ static void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 96;"); }
@@ -32,6 +32,11 @@ struct WarpgroupCores {
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     asm volatile("wgmma.wait_group.sync.aligned 0;" : SPARRING_ALL_SUMS::"memory");
+  }
+
+  __device__ __forceinline__ static void deliver(Pipeline<kSlots>& pipeline, unsigned shared, const PackedPatch* packed) {
+    pipeline.await_empty();
+    pipeline.fill_by_bulk_copy(shared, packed, kPatchBytes);
   }
 
  private:
