@@ -2,6 +2,7 @@
 
 from sparring import _native
 from sparring._matmul import matmul
+from sparring._native import cuda_is_available
 
-__all__ = ["matmul"]
+__all__ = ["cuda_is_available", "matmul"]
 __version__: str = _native.describe("version")

@@ -61,10 +61,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the version, the paths in use and what the build holds")
     bench = commands.add_parser("bench", help="check each result, then time it beside the fastest PyTorch way")
-    bench.add_argument("families", nargs="*", type=_family, metavar="FAMILY", help=f"{', '.join(FAMILIES)} (default: all)")
-    bench.add_argument("--device", type=_device, metavar="D", help="cpu, cuda or cuda:N (default: a GPU, if one is usable)")
+    bench.add_argument(
+        "families", nargs="*", type=_family, metavar="FAMILY", help=f"{', '.join(FAMILIES)} (default: all)"
+    )
+    bench.add_argument(
+        "--device", type=_device, metavar="D", help="cpu, cuda or cuda:N (default: a GPU, if one is usable)"
+    )
     bench.add_argument("--json", type=_output_file, metavar="FILE", help="also write the results here")
-    bench.add_argument("--plot", type=_output_file, metavar="FILE", help="also draw the results here (needs matplotlib)")
+    bench.add_argument(
+        "--plot", type=_output_file, metavar="FILE", help="also draw the results here (needs matplotlib)"
+    )
     bench.add_argument("--match", default="", metavar="TEXT", help="only cases whose name and shape contain this")
     bench.add_argument(
         "--peers", choices=["all", "eager", "none"], default="all", help="'all' adds torch.compile, which takes minutes"
@@ -80,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             for name, value in build.items():
                 print(f"{name + ':':<21}{value}")
             return 0
-        device = options.device or torch.device("cpu" if build["CUDA path"].startswith("none") else "cuda")
+        device = options.device or torch.device("cuda" if _native.cuda_is_available() else "cpu")
         return run_benchmarks(
             options.families or list(FAMILIES), device, options.match, options.peers, build, options.json, options.plot
         )

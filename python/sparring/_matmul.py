@@ -117,7 +117,7 @@ def _multiply(
         folded = Folded(a, b, tracked or torch.compiler.is_compiling())
         a, b = folded.a, folded.b
     if not needs_trace:
-        out: Tensor = (Product.call if tracked else Product.call_untracked)(a, b, semiring, _allows_tf32(a, semiring))
+        out: Tensor = Product.call(a, b, semiring, _allows_tf32(a, semiring))
         return folded.restore(out) if folded else out
 
     seeds = None

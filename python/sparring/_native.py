@@ -24,3 +24,8 @@ ops = torch.ops.sparring
 def describe(topic: str, device_index: int = 0) -> str:
     """The result of the function of this name in sparring/context.h."""
     return str(ops.describe(topic, device_index))
+
+
+def cuda_is_available() -> bool:
+    """Whether this build has the CUDA kernels, and PyTorch sees a GPU."""
+    return bool(describe("cuda_architectures")) and torch.cuda.is_available()

@@ -78,13 +78,10 @@ class Operator:
 
     @classmethod
     def call(cls, *arguments: Any) -> Any:
-        if not is_tracked(*arguments):
-            return cls.call_untracked(*arguments)
+        # A compiler replays forward mode without telling `forward_ad`, so only the Function would notice it.
+        if not (is_tracked(*arguments) or _is_compiling()):
+            return cls.call_below_autograd(*arguments)
         return (cls._transformable_function if _transforms_are_active() else cls._function).apply(*arguments)
-
-    @classmethod
-    def call_untracked(cls, *arguments: Any) -> Any:
-        return cls.op(*arguments) if _is_compiling() else cls.call_below_autograd(*arguments)
 
     @classmethod
     def call_below_autograd(cls, *arguments: Any) -> Any:
@@ -107,11 +104,14 @@ class Operator:
             # PyTorch turns forward mode off here, which would make a jvp of a jvp zero. With it back on, the tangents
             # of this level must come off the saved tensors, or the rule would differentiate itself.
             with forward_ad._set_fwd_grad_enabled(True):
-                kept = [None if value is None else forward_ad.unpack_dual(value).primal for value in ctx.saved_tensors]
+                kept = [
+                    None if value is None else forward_ad.unpack_dual(value, level=0).primal
+                    for value in ctx.saved_tensors
+                ]
                 return cls.jvp(ctx, kept, *tangents)
 
         def forward_with_context(ctx: Any, *arguments: Any) -> Any:
-            output = cls.call_untracked(*arguments)
+            output = cls.op(*arguments) if _is_compiling() else cls.call_below_autograd(*arguments)
             setup_context(ctx, arguments, output)
             return output
 

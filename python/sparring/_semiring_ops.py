@@ -76,14 +76,12 @@ class Product(Operator):
                 Product.call(*pair, "real", ctx.allow_tf32) if flag else None
                 for pair, flag in zip([(grad, b.mT), (a.mT, grad)], wanted, strict=True)
             ]
-        with_indices = ctx.semiring in SELECTIONS
-        traced = Traced(*TracedProduct.call(a, b, ctx.semiring, None, with_indices))
-        return _gradients(ctx.semiring, _kept_trace(a, b, None, with_indices, traced), grad, wanted)
+        return _gradients(ctx.semiring, _late_trace(a, b, ctx.semiring), grad, wanted)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:
         if ctx.semiring != "real":
-            raise NotImplementedError("forward mode through sparring::product is only for the semiring 'real'")
+            return TracedProduct.jvp(ctx, _late_trace(kept[0], kept[1], ctx.semiring), *tangents)[0]
         pairs = [(tangents[0], kept[1]), (kept[0], tangents[1])]
         return add(*(None if x is None or y is None else Product.call(x, y, "real", ctx.allow_tf32) for x, y in pairs))
 
@@ -95,6 +93,11 @@ class Product(Operator):
 
 def _kept_trace(a: Tensor, b: Tensor, seeds: MaybeTensor, with_indices: bool, traced: Traced) -> Sequence[MaybeTensor]:
     return a, b, *traced[1:5], traced.indices if with_indices else None, seeds
+
+
+def _late_trace(a: Tensor, b: Tensor, semiring: str) -> Sequence[MaybeTensor]:
+    with_indices = semiring in SELECTIONS
+    return _kept_trace(a, b, None, with_indices, Traced(*TracedProduct.call(a, b, semiring, None, with_indices)))
 
 
 def _gradients(semiring: str, kept: Sequence[Any], grad: Tensor, wanted: Sequence[bool]) -> Sequence[MaybeTensor]:
@@ -206,13 +209,14 @@ class RouteGradient(Operator):
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], *grads: Any) -> Sequence[MaybeTensor]:
-        a, b, grad, *trace = kept
+        a, b, grad, value, indices, seeds = kept
         directions = [direction if flag else None for direction, flag in zip(grads, ctx.wanted, strict=True)]
         to_operands = [None, None]
         if ctx.semiring == "max_times":
             to_operands = RouteGradient._again(ctx, kept, (*directions, grad), ctx.needs_input_grad[:2])
-        to_grad = _Route(a, b, *trace, ctx.semiring).change(*directions) if ctx.needs_input_grad[2] else None  # type: ignore[call-arg]
-        return *to_operands, to_grad
+        if not ctx.needs_input_grad[2]:
+            return to_operands
+        return *to_operands, _Route(a, b, value, indices, seeds, ctx.semiring).change(*directions)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:

@@ -48,7 +48,8 @@ const InstructionSet& chosen_instruction_set() {
     const auto sets = runnable_instruction_sets();
     const char* forced = std::getenv("SPARRING_CPU_ISA");
     if (forced == nullptr || *forced == '\0') return sets.back();
-    const auto found = std::find_if(sets.begin(), sets.end(), [&](auto set) { return std::string(set.name) == forced; });
+    const auto found =
+        std::find_if(sets.begin(), sets.end(), [&](auto set) { return std::string(set.name) == forced; });
     if (found == sets.end()) {
       throw std::invalid_argument("SPARRING_CPU_ISA: expected one that this processor runs (" + available_cpu_isas() +
                                   "), got '" + forced + "'");
@@ -89,7 +90,8 @@ std::string cpu_isa() { return chosen_instruction_set().name; }
 
 std::string available_cpu_isas() {
   std::string names;
-  for (const InstructionSet& set : runnable_instruction_sets()) names += (names.empty() ? "" : " ") + std::string(set.name);
+  for (const InstructionSet& set : runnable_instruction_sets())
+    names += (names.empty() ? "" : " ") + std::string(set.name);
   return names;
 }
 

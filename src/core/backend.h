@@ -57,8 +57,12 @@ struct Held : Array {
 };
 
 struct Call {
-  Call(const Context& context, Device device, const Backend& backend)
-      : context(context), device(device), backend(backend), previous_device_(backend.swap_device(device.index)) {}
+  Call(const Context& context, Device device, int64_t spare_bytes)
+      : context(context),
+        device(device),
+        backend(backend_for(device)),
+        spare_bytes(spare_bytes),
+        previous_device_(backend.swap_device(device.index)) {}
   ~Call() {
     if (previous_device_ != device.index) backend.swap_device(previous_device_);
   }
@@ -108,6 +112,8 @@ struct Call {
   const Context& context;
   const Device device;
   const Backend& backend;
+  // The most that one buffer may take if it only buys speed.
+  const int64_t spare_bytes;
 
  private:
   int previous_device_;

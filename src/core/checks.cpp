@@ -39,7 +39,8 @@ AnyMatrices matrices_of(const char* argument, const View& view) {
   if (reinterpret_cast<uintptr_t>(view.data) % size_of(view.dtype) != 0) {
     reject(argument, "a pointer aligned for " + describe(view.dtype), "one that is not");
   }
-  const Layout layout{shape, shape.batch == 1 ? 0 : view.strides[0], view.strides[row_axis], view.strides[row_axis + 1]};
+  const Layout layout{shape, shape.batch == 1 ? 0 : view.strides[0], view.strides[row_axis],
+                      view.strides[row_axis + 1]};
   return {layout, view.data, view.dtype};
 }
 

@@ -20,6 +20,14 @@ class Operands {
 
   [[nodiscard]] Shape out_shape() const { return {a.batch, a.rows, b.columns}; }
 
+  // Products and their gradients stay within 10 times the bytes of the operands and the result. The wide copies of half
+  // types use most of that.
+  [[nodiscard]] int64_t spare_bytes() const {
+    const auto stored = [](const Layout& x) { return x.batch_stride == 0 ? x.rows * x.columns : x.count(); };
+    const int64_t size = size_of(a.dtype);
+    return (stored(a) + stored(b) + out_shape().count()) * (size == 2 ? size : 3 * size);
+  }
+
   // An absent view gives absent matrices.
   [[nodiscard]] AnyMatrices check(const char* argument, const std::optional<View>& view, Shape shape, Type type,
                                   Use use) const;

@@ -60,8 +60,7 @@ struct CheckedTrace {
 template <class T>
 class WideResult {
  public:
-  WideResult(const Call& call, const AnyMatrices& target)
-      : call_(call), target_(target), wide_(target.as<T>()) {
+  WideResult(const Call& call, const AnyMatrices& target) : call_(call), target_(target), wide_(target.as<T>()) {
     if (target && target.dtype != kDTypeOf<T>) wide_ = call.scratch<T>(target.shape());
   }
 
@@ -199,7 +198,7 @@ void matmul(const Context& context, Semiring semiring, const View& a, const View
   Operands operands(a, b);
   AnyMatrices result = operands.check("out", out, operands.out_shape(), Type::operand, Use::write);
   const CheckedTrace checked(operands, semiring, trace, Use::write);
-  const Call call(context, operands.device, backend_for(operands.device));
+  const Call call(context, operands.device, operands.spare_bytes());
 
   if (!has_terms(operands)) {
     fill(call, {result, checked.value}, empty_value(semiring));
@@ -218,7 +217,7 @@ void matmul_backward(const Context& context, Semiring semiring, const View& a, c
   const AnyMatrices grad = operands.check("grad_out", grad_out, operands.out_shape(), Type::operand, Use::read);
   const AnyMatrices to_a = operands.check("grad_a", grad_a, operands.a.shape(), Type::operand, Use::write);
   const AnyMatrices to_b = operands.check("grad_b", grad_b, operands.b.shape(), Type::operand, Use::write);
-  const Call call(context, operands.device, backend_for(operands.device));
+  const Call call(context, operands.device, operands.spare_bytes());
 
   if (!has_terms(operands)) {
     fill(call, {to_a, to_b}, 0);
@@ -244,7 +243,7 @@ void log_marginals(const Context& context, const View& a, const View& b, const T
   };
   const CheckedSides inputs = check({"factors.a", "factors.b", "factors.out"}, factors, Use::read);
   const CheckedSides outputs = check({"results.a", "results.b", "results.out"}, results, Use::write);
-  const Call call(context, operands.device, backend_for(operands.device));
+  const Call call(context, operands.device, operands.spare_bytes());
 
   if (!has_terms(operands)) return fill(call, {outputs[0], outputs[1], outputs[2]}, 0);
   with_compute_type(a.dtype, [&]<class T>(T) { marginals<T>(call, operands, checked, inputs, outputs); });

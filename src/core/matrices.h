@@ -47,8 +47,8 @@ struct Matrices : Layout {
   Matrices() = default;
   SPARRING_INLINE Matrices(const Layout& layout, T* data) : Layout(layout), data(data) {}
   template <class Mutable>
-  requires std::is_same_v<const Mutable, T> SPARRING_INLINE Matrices(const Matrices<Mutable>& other)
-      : Layout(other), data(other.data) {}
+    requires std::is_same_v<const Mutable, T>
+  SPARRING_INLINE Matrices(const Matrices<Mutable>& other) : Layout(other), data(other.data) {}
 
   SPARRING_INLINE explicit operator bool() const { return data != nullptr; }
   SPARRING_INLINE T& operator()(int64_t matrix, int64_t row, int64_t column) const {

@@ -37,8 +37,8 @@ struct Product {
   }
 };
 
-// Draws one k for each output whose `demand` is absent or not 0, and writes -1 for the others. The draw depends on a, b, the
-// seed and the output's position, never on the demand.
+// Draws one k for each output whose `demand` is absent or not 0, and writes -1 for the others. The draw depends on a,
+// b, the seed and the output's position, never on the demand.
 template <class T>
 struct Draws {
   Matrices<const T> a;
@@ -50,7 +50,7 @@ struct Draws {
 
   [[nodiscard]] SPARRING_INLINE bool wanted(int64_t matrix, int64_t row, int64_t column) const {
     const T asked = demand ? demand(matrix, row, column) : 1;
-    return (value(matrix, row, column) > -kInfinity<T>) & (asked != 0);
+    return (value(matrix, row, column) > -kInfinity<T>)&(asked != 0);
   }
   [[nodiscard]] Draws transposed() const {
     return {b.transposed(), a.transposed(), value.transposed(), seeds, demand.transposed(), indices.transposed()};
@@ -72,8 +72,9 @@ struct Marginals {
 
   // In the transposed problem a and b trade places, so one kernel serves both.
   [[nodiscard]] Marginals transposed() const {
-    return {b.transposed(),          a.transposed(),    record.transposed(), factor_b.transposed(), factor_a.transposed(),
-            factor_out.transposed(), to_b.transposed(), to_a.transposed(),   to_out.transposed()};
+    return {b.transposed(),        a.transposed(),        record.transposed(),
+            factor_b.transposed(), factor_a.transposed(), factor_out.transposed(),
+            to_b.transposed(),     to_a.transposed(),     to_out.transposed()};
   }
 };
 

@@ -52,7 +52,9 @@ struct Plus {
     return 1;
   }
   // Whether an operand of +inf (bit 0) or -inf (bit 1) on one side can make a NaN term, given the other side's bits.
-  static bool infinities_clash(unsigned left, unsigned right) { return ((left & (right >> 1)) | (right & (left >> 1))) != 0; }
+  static bool infinities_clash(unsigned left, unsigned right) {
+    return ((left & (right >> 1)) | (right & (left >> 1))) != 0;
+  }
 };
 
 struct Times {

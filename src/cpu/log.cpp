@@ -96,7 +96,8 @@ void log_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& w
 template <class T>
 LogResult<T> log_line(const Line<T>& line) {
   LogSums<T> lanes;
-  line.for_each_block(-kInfinity<T>, std::plus{}, [&](int64_t, int count, const auto& term) { lanes.add(count, term); });
+  line.for_each_block(-kInfinity<T>, std::plus{},
+                      [&](int64_t, int count, const auto& term) { lanes.add(count, term); });
   const Vec<T> shift = across_lanes<T>(lanes.shift, pick<MaxPlus, Vec<T>>);
   const Vec<T> total = across_lanes<T>(lanes.total.value() * exp<T>(lanes.shift - shift), std::plus{});
   return LogResult<T>::direct(shift[0], total[0]);
@@ -107,9 +108,10 @@ LogResult<T> log_line(const Line<T>& line) {
 template <class T>
 void log_product(const Call& call, const Product<T>& product) {
   if (runs_as_lines<T>(product.out, product.depth())) {
-    return for_each_line(call, product.a, product.b, [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
-      log_line(line).store_unshifted(product, matrix, row, column);
-    });
+    return for_each_line(call, product.a, product.b,
+                         [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+                           log_line(line).store_unshifted(product, matrix, row, column);
+                         });
   }
   const Product<T> oriented = prefers_transpose<T>(product.out) ? product.transposed() : product;
   for_each_tile<T>(call, oriented.out, oriented.depth(),

@@ -43,7 +43,8 @@ struct Quotients {
   std::vector<std::atomic<bool>> left_out;
 };
 
-// Adds the left-out outputs of one block of rows to the cells of a tile of to_b. Vectors lie along j, as the outputs do.
+// Adds the left-out outputs of one block of rows to the cells of a tile of to_b. Vectors lie along j, as the outputs
+// do.
 template <class T>
 void add_left_out_rows(const Marginals<T>& problem, const Matrices<const T>& quotients, const Tile& tile,
                        const Workspace<T>& work, int64_t first) {
@@ -161,7 +162,8 @@ void sum_over_depth(const Marginals<T>& problem, const Tile& tile, const Workspa
         Vec<T> total{};
         for (int k = 0; k < count; ++k) {
           const Vec<T> weight = exp<T>(((a(0, row, first + k) - a_shift) + (packed[k] - b_shift)) - shift);
-          total += times_factor<T>(factor_a ? weight * factor_a(0, row, first + k) : weight, factor_b, first + k, column);
+          total +=
+              times_factor<T>(factor_a ? weight * factor_a(0, row, first + k) : weight, factor_b, first + k, column);
         }
         totals.at[n].add(sum > 0 ? total : total / -sum);
       }

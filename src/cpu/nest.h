@@ -80,7 +80,8 @@ struct Tile {
   template <class... T>
   void prefetch_next(const Matrices<T>&... arrays) const {
     const auto request = [&](const auto& array) {
-      if (array && array.batch_stride <= 2048) prefetch(array.data + (matrix + 1) * array.batch_stride, array.batch_stride);
+      if (array && array.batch_stride <= 2048)
+        prefetch(array.data + (matrix + 1) * array.batch_stride, array.batch_stride);
     };
     (request(arrays), ...);
   }
@@ -105,7 +106,9 @@ struct Workspace {
   int64_t pitch;
 
   [[nodiscard]] SPARRING_INLINE T* cell(int64_t row, int64_t column) const { return cells + row * pitch + column; }
-  [[nodiscard]] SPARRING_INLINE T* extra_cell(int64_t row, int64_t column) const { return extra + row * pitch + column; }
+  [[nodiscard]] SPARRING_INLINE T* extra_cell(int64_t row, int64_t column) const {
+    return extra + row * pitch + column;
+  }
 };
 
 // The largest tiles that give each worker an equal share. Larger tiles pack each operand fewer times.
@@ -159,7 +162,7 @@ void for_each_tile(const Call& call, Shape out, int64_t depth, const Run& run) {
 //   kRows                              the height of its kernel
 //   Cell                               the running result of one vector of outputs
 //   start(work, offset, fresh)         the cell before a block; `fresh` says that the tile holds nothing yet
-//   step(cell, x, y, k)                adds the term at depth k
+//   step(cell, x, y, k)                adds the term at depth k, which is in every lane
 //   finish(cell, work, offset, fresh)
 template <class Rule, class T, int Rows, int Vectors>
 __attribute__((noinline)) void micro_kernel(const Workspace<T>& work, const T* x, const T* y, int64_t offset,
@@ -177,11 +180,13 @@ __attribute__((noinline)) void micro_kernel(const Workspace<T>& work, const T* x
     cell = Rule::start(tile, offset + row * tile.pitch + vector * kLanes<T>, first == 0);
   });
   int k = 0;
+  Ints<T> position = Ints<T>{} + static_cast<Int<T>>(first);
   do {
     each_cell([&](auto& cell, int row, int vector) __attribute__((always_inline)) {
-      Rule::step(cell, splat(x[row * kPackedPitch<T> + k]), load(y + vector * kLanes<T>), first + k);
+      Rule::step(cell, splat(x[row * kPackedPitch<T> + k]), load(y + vector * kLanes<T>), position);
     });
     y += kPanelWidth<T>;
+    position += 1;
   } while (++k < depth);
   each_cell([&](auto& cell, int row, int vector) __attribute__((always_inline)) {
     Rule::finish(cell, tile, offset + row * tile.pitch + vector * kLanes<T>, first == 0);
@@ -249,7 +254,7 @@ struct SumRule {
   using Cell = Vec<T>;
 
   SPARRING_INLINE static Cell start(const Workspace<T>& /*work*/, int64_t /*offset*/, bool /*fresh*/) { return Cell{}; }
-  SPARRING_INLINE static void step(Cell& cell, Vec<T> x, Vec<T> y, int64_t /*k*/) { cell += x * y; }
+  SPARRING_INLINE static void step(Cell& cell, Vec<T> x, Vec<T> y, Ints<T> /*k*/) { cell += x * y; }
   SPARRING_INLINE static void finish(Cell cell, const Workspace<T>& work, int64_t offset, bool fresh) {
     store(work.cells + offset, fresh ? cell : cell + load(work.cells + offset));
   }

@@ -19,9 +19,10 @@ T dot(const Line<T>& line) {
 template <class T>
 void real_product(const Call& call, const Product<T>& product) {
   if (runs_as_lines<T>(product.out, product.depth())) {
-    return for_each_line(call, product.a, product.b, [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
-      product.out(matrix, row, column) = dot(line);
-    });
+    return for_each_line(call, product.a, product.b,
+                         [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+                           product.out(matrix, row, column) = dot(line);
+                         });
   }
   for_each_tile<T>(call, product.out, product.depth(), [&](const Tile& tile, const Workspace<T>& work) {
     tile.prefetch_next(product.a, product.b, product.out);

@@ -33,7 +33,7 @@ struct BestRule {
   SPARRING_INLINE static Cell start(const Workspace<T>& work, int64_t offset, bool fresh) {
     return fresh ? splat<T>(S::kEmpty) : load(work.cells + offset);
   }
-  SPARRING_INLINE static void step(Cell& best, Vec<T> x, Vec<T> y, int64_t /*k*/) {
+  SPARRING_INLINE static void step(Cell& best, Vec<T> x, Vec<T> y, Ints<T> /*k*/) {
     best = better_of<S, T>(S::times(x, y), best);
   }
   SPARRING_INLINE static void finish(Cell best, const Workspace<T>& work, int64_t offset, bool /*fresh*/) {
@@ -54,9 +54,9 @@ struct WinnerRule {
     if (fresh) return {splat<T>(S::kEmpty), Ints<T>{} - 1};
     return {load(work.cells + offset), reinterpret_bits<Ints<T>>(load(work.extra + offset))};
   }
-  SPARRING_INLINE static void step(Cell& cell, Vec<T> x, Vec<T> y, int64_t k) {
+  SPARRING_INLINE static void step(Cell& cell, Vec<T> x, Vec<T> y, Ints<T> k) {
     const Vec<T> term = S::times(x, y);
-    cell.k = S::beats(term, cell.best) ? Ints<T>{} + static_cast<Int<T>>(k) : cell.k;
+    cell.k = S::beats(term, cell.best) ? k : cell.k;
     cell.best = better_of<S, T>(term, cell.best);
   }
   SPARRING_INLINE static void finish(Cell cell, const Workspace<T>& work, int64_t offset, bool /*fresh*/) {
@@ -71,7 +71,7 @@ struct NanRule : BestRule<S, T> {
   SPARRING_INLINE static Vec<T> start(const Workspace<T>& work, int64_t offset, bool /*fresh*/) {
     return load(work.cells + offset);
   }
-  SPARRING_INLINE static void step(Vec<T>& best, Vec<T> x, Vec<T> y, int64_t /*k*/) {
+  SPARRING_INLINE static void step(Vec<T>& best, Vec<T> x, Vec<T> y, Ints<T> /*k*/) {
     const Vec<T> term = S::times(x, y);
     best = is_nan(term) ? term : best;
   }
@@ -115,7 +115,8 @@ void select_tile(const Product<T>& product, const Tile& tile, const Workspace<T>
     store_row(out, row, column, best);
     if (value) store_row(value, row, column, best);
     if (!indices) return;
-    store_indices<T>(indices, row, column, reinterpret_bits<Ints<T>>(load(work.extra_cell(row, column))) | is_nan(best));
+    store_indices<T>(indices, row, column,
+                     reinterpret_bits<Ints<T>>(load(work.extra_cell(row, column))) | is_nan(best));
   });
 }
 
@@ -143,9 +144,10 @@ void select_line(const Product<T>& product, const Line<T>& line, int64_t matrix,
 template <class S, class T>
 void select(const Call& call, const Product<T>& product) {
   if (runs_as_lines<T>(product.out, product.depth())) {
-    return for_each_line(call, product.a, product.b, [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
-      select_line<S>(product, line, matrix, row, column);
-    });
+    return for_each_line(call, product.a, product.b,
+                         [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+                           select_line<S>(product, line, matrix, row, column);
+                         });
   }
   const Product<T> oriented = prefers_transpose<T>(product.out) ? product.transposed() : product;
   const auto run = product.indices ? select_tile<S, T, WinnerRule<S, T>> : select_tile<S, T, BestRule<S, T>>;

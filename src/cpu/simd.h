@@ -62,8 +62,9 @@ SPARRING_INLINE Vec<T> splat(T x) {
 
 template <class T>
 SPARRING_INLINE Ints<T> lane_numbers() {
-  return []<size_t... Lane>(std::index_sequence<Lane...>) { return Ints<T>{Lane...}; }
-  (std::make_index_sequence<kLanes<T>>{});
+  return []<size_t... Lane>(std::index_sequence<Lane...>) {
+    return Ints<T>{Lane...};
+  }(std::make_index_sequence<kLanes<T>>{});
 }
 
 // True in the first `count` lanes.
@@ -167,10 +168,10 @@ SPARRING_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
       const Vec<T> upper = rows[row];
       const Vec<T> lower = rows[row + Side];
       rows[row] = __builtin_shufflevector(upper, lower, ((Lane & Side) != 0 ? kLanes<T> + Lane - Side : Lane)...);
-      rows[row + Side] = __builtin_shufflevector(upper, lower, ((Lane & Side) != 0 ? kLanes<T> + Lane : Lane + Side)...);
+      rows[row + Side] =
+          __builtin_shufflevector(upper, lower, ((Lane & Side) != 0 ? kLanes<T> + Lane : Lane + Side)...);
     }
-  }
-  (std::make_index_sequence<kLanes<T>>{});
+  }(std::make_index_sequence<kLanes<T>>{});
   if constexpr (Side > 1) transpose<T, Side / 2>(rows);
 }
 
@@ -179,8 +180,7 @@ template <class T, int Distance = kLanes<T> / 2, class Combine>
 SPARRING_INLINE Vec<T> across_lanes(Vec<T> values, const Combine& combine) {
   const Vec<T> combined = [&]<size_t... Lane>(std::index_sequence<Lane...>) __attribute__((always_inline)) {
     return combine(values, __builtin_shufflevector(values, values, (Lane ^ Distance)...));
-  }
-  (std::make_index_sequence<kLanes<T>>{});
+  }(std::make_index_sequence<kLanes<T>>{});
   if constexpr (Distance > 1) return across_lanes<T, Distance / 2>(combined, combine);
   return combined;
 }

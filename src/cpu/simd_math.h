@@ -48,7 +48,8 @@ SPARRING_INLINE Vec<T> add_log(Vec<T> offset, Vec<T> x) {
   const auto bits = reinterpret_bits<Ints<T>>(x);
   const Ints<T> power = (bits - reinterpret_bits<Int<T>>(std::numbers::sqrt2_v<T> / 2)) >> Format::kMantissaBits;
   const auto mantissa = reinterpret_bits<Vec<T>>(bits - (power << Format::kMantissaBits));
-  const Vec<T> exponent = reinterpret_bits<Vec<T>>(power + reinterpret_bits<Int<T>>(Format::kRounder)) - Format::kRounder;
+  const Vec<T> exponent =
+      reinterpret_bits<Vec<T>>(power + reinterpret_bits<Int<T>>(Format::kRounder)) - Format::kRounder;
 
   // log m = 2 atanh s
   const Vec<T> s = (mantissa - 1) / (mantissa + 1);

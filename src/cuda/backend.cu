@@ -24,7 +24,8 @@ Gpu describe_gpu(int device_index) {
     check(cudaDeviceGetAttribute(&value, name, device_index), "query the device");
     return value;
   };
-  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  const int capability =
+      10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
   if (capability < 80) {
     throw std::runtime_error("sparring: expected a GPU of sm_80 or later, got sm_" + std::to_string(capability));
   }
@@ -66,8 +67,8 @@ const Gpu& gpu(int device_index) {
   static std::atomic<bool> known[kMaxDevices];
   static std::mutex mutex;
   if (device_index < 0 || device_index >= kMaxDevices) {
-    throw std::invalid_argument("device: expected a CUDA index from 0 to " + std::to_string(kMaxDevices - 1) + ", got " +
-                                std::to_string(device_index));
+    throw std::invalid_argument("device: expected a CUDA index from 0 to " + std::to_string(kMaxDevices - 1) +
+                                ", got " + std::to_string(device_index));
   }
   if (!known[device_index].load(std::memory_order_acquire)) {
     const std::lock_guard lock(mutex);

@@ -137,7 +137,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       using Stream = TileStream<T, kSpan<T>, kSquare, 1, kPitch<T>>;
       __syncthreads();
       Stream(problem.b, matrix, first_k, left).copy_next(b_tile, problem.b.columns - left, 0);
-      if (problem.factor_b) Stream(problem.factor_b, matrix, first_k, left).copy_next(factor_tile, problem.b.columns - left, 0);
+      if (problem.factor_b)
+        Stream(problem.factor_b, matrix, first_k, left).copy_next(factor_tile, problem.b.columns - left, 0);
       commit_copies();
 
       Weights<T> weights[kRowsPerWarp];
@@ -212,7 +213,7 @@ void add(const Call& call, const Marginals<T>& problem, const Matrices<const uns
   const Shape result = problem.to_a.shape();
   Shape blocks{result.batch, squares.rows, ceil_div(result.columns, kSpan<T>)};
   const int64_t resident = 2 * gpu(call).multiprocessors;
-  const int64_t wanted = std::min(resident / blocks.count(), affordable_parts(result, problem.b.columns));
+  const int64_t wanted = std::min(resident / blocks.count(), affordable_parts(call.spare_bytes, result, sizeof(T)));
   const Split split = split_depth(squares.columns, wanted, 1, 8);
   blocks.batch *= split.count;
   Held<Matrices<T>> sums = problem.to_a;

@@ -60,7 +60,8 @@ __device__ __forceinline__ void reduce_with_warp(const Op& op, Position at, int6
   if (lane == 0) op.finish(at.matrix, at.row, at.column, state);
 }
 
-// For terms that are a + b of `op.problem`. Each thread has one column and kRowsPerWarp rows; bit r of `wanted` is its r-th row.
+// For terms that are a + b of `op.problem`. Each thread has one column and kRowsPerWarp rows; bit r of `wanted` is its
+// r-th row.
 template <class T, class Op>
 __device__ __forceinline__ void sweep(const Op& op, Position corner, unsigned wanted, int64_t depth) {
   __shared__ __align__(16) T a_tiles[2][kRows * kPitch<T>];
@@ -196,7 +197,8 @@ inline bool fills_direct_tiles(const Call& call, Shape out, int64_t depth) {
 template <class T, class Op>
 void reduce_direct_tiles(const Call& call, const Op& op, Shape out, int64_t depth, const Hints& hints = {}) {
   const Numbering tiles(direct::tiles_of(out));
-  const int64_t blocks = hints.patches ? std::min<int64_t>(tiles.count(), 4 * gpu(call).multiprocessors) : tiles.count();
+  const int64_t blocks =
+      hints.patches ? std::min<int64_t>(tiles.count(), 4 * gpu(call).multiprocessors) : tiles.count();
   launch<direct::tiles_kernel<T, Op>>(call, {blocks}, op, out, depth, tiles, hints);
 }
 

@@ -104,7 +104,8 @@ struct DrawWinners {
   }
   __device__ __forceinline__ State start(int64_t matrix, int64_t row, int64_t column) const {
     State state{{RandomStream(problem, matrix, row, column)}};
-    if constexpr (kTakesWholeRuns<State>) state.offset = static_cast<float>(problem.value(matrix, row, column)) * -kLog2E;
+    if constexpr (kTakesWholeRuns<State>)
+      state.offset = static_cast<float>(problem.value(matrix, row, column)) * -kLog2E;
     return state;
   }
   __device__ __forceinline__ Terms<MaxPlus, T> line(int64_t matrix, int64_t row, int64_t column) const {

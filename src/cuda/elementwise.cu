@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kThreads) transpose_kernel(const Copy<From, To
 }
 
 bool is_gapless(const Layout& layout) {
-  return (layout.columns == 1 || layout.column_stride == 1) && (layout.rows == 1 || layout.row_stride == layout.columns) &&
+  return (layout.columns == 1 || layout.column_stride == 1) &&
+         (layout.rows == 1 || layout.row_stride == layout.columns) &&
          (layout.batch == 1 || layout.batch_stride == layout.rows * layout.columns);
 }
 
@@ -64,7 +65,8 @@ bool is_gapless(const Layout& layout) {
 
 void fill(const Call& call, const AnyMatrices& target, double value) {
   if (value == 0 && is_gapless(target)) {
-    return check(cudaMemsetAsync(target.data, 0, target.count() * size_of(target.dtype), stream_of(call)), "clear memory");
+    return check(cudaMemsetAsync(target.data, 0, target.count() * size_of(target.dtype), stream_of(call)),
+                 "clear memory");
   }
   with_storage_type(target.dtype, [&]<class T>(T) {
     for_each(call, target, Fill<T>{target.as<T>(), static_cast<T>(static_cast<float>(value))});
@@ -77,7 +79,8 @@ void copy(const Call& call, const AnyMatrices& source, const AnyMatrices& target
   }
   with_copy_types(source.dtype, target.dtype, [&]<class From, class To>(From, To) {
     const Copy<From, To> job{source.as<const From>(), target.as<To>()};
-    if (source.runs_along_rows() || std::min(source.rows, source.columns) < kWarp / 2) return for_each(call, target, job);
+    if (source.runs_along_rows() || std::min(source.rows, source.columns) < kWarp / 2)
+      return for_each(call, target, job);
     const Numbering squares({source.batch, ceil_div(source.rows, kWarp), ceil_div(source.columns, kWarp)});
     launch<transpose_kernel<From, To>>(call, {squares.count()}, job, squares);
   });

@@ -33,14 +33,14 @@ struct FinishParts {
 #pragma unroll 4
     for (int64_t part = matrix * parts; part < (matrix + 1) * parts; ++part) total.add(partial(part, row, column));
     epilogue.store(AnyPlace{at}, epilogue.fetch_row(matrix, row), epilogue.fetch_column(matrix, column),
- epilogue.fetch(at), total.value());
+                   epilogue.fetch(at), total.value());
   }
 };
 
 // Packing costs a write and a read of the factor, which about six tiles repay.
 Held<Matrices<split_gemm::PackedPatch>> pack_if_reused(const Call& call, const Factor<float>& factor, int64_t uses) {
   const bool shared_by_batch = factor.values.batch > 1 && factor.values.batch_stride == 0;
-  if (uses < 6 || shared_by_batch) return {};
+  if (uses < 6 || shared_by_batch || factor.values.count() * size_of(DType::float32) > call.spare_bytes) return {};
   return split_gemm::pack(call, factor);
 }
 
@@ -50,7 +50,8 @@ HeldHints run_gemm(const Call& call, const Factor<float>& x, const Factor<float>
   const Shape out = epilogue.out.shape();
   const int64_t depth = x.values.columns;
   const Shape tiles{out.batch, ceil_div(out.rows, kTile), ceil_div(out.columns, kTile)};
-  const int64_t for_speed = std::min(gpu(call).multiprocessors / tiles.count(), affordable_parts(out, depth));
+  const int64_t for_speed =
+      std::min(gpu(call).multiprocessors / tiles.count(), affordable_parts(call.spare_bytes, out, sizeof(float)));
   const Split split = split_depth(depth, std::max(for_speed, ceil_div(depth, kLongestSum)), kDepth, 4 * kDepth);
 
   const auto x_packed = pack_if_reused(call, x, tiles.columns);
@@ -62,11 +63,7 @@ HeldHints run_gemm(const Call& call, const Factor<float>& x, const Factor<float>
   } else {
     hints = call.scratch<unsigned char>(Hints::shape_for(out));
   }
-  const Job<Epilogue> job{{x, y}, {x_packed, y_packed},
-                          Schedule(tiles, split, depth),
-                          epilogue,
-                          partial,
-                          hints};
+  const Job<Epilogue> job{{x, y}, {x_packed, y_packed}, Schedule(tiles, split, depth), epilogue, partial, hints};
   if (gpu(call).runs_hopper_kernels) {
     if constexpr (SPARRING_HOPPER) launch_hopper(call, job);
   } else {
@@ -121,9 +118,13 @@ template Held<Matrices<const float>> materialise(const Call&, const Factor<float
 template Held<Matrices<const double>> materialise(const Call&, const Factor<double>&, const Matrices<const double>&);
 template HeldHints factored_gemm(const Call&, const Factor<float>&, const Factor<float>&, const CertifiedLog<float>&);
 template HeldHints factored_gemm(const Call&, const Factor<float>&, const Factor<float>&, const TimesOwnFactor<float>&);
-template HeldHints factored_gemm(const Call&, const Factor<float>&, const Factor<float>&, const OverRecordedSum<float>&);
-template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&, const CertifiedLog<double>&);
-template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&, const TimesOwnFactor<double>&);
-template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&, const OverRecordedSum<double>&);
+template HeldHints factored_gemm(const Call&, const Factor<float>&, const Factor<float>&,
+                                 const OverRecordedSum<float>&);
+template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&,
+                                 const CertifiedLog<double>&);
+template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&,
+                                 const TimesOwnFactor<double>&);
+template HeldHints factored_gemm(const Call&, const Factor<double>&, const Factor<double>&,
+                                 const OverRecordedSum<double>&);
 
 }  // namespace sparring::cuda

@@ -136,10 +136,32 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x % kWarp == 0) op.finish(at.matrix, at.row, at.column, state);
 }
 
+// For a handful of terms, which would mostly be padding in the kernel above.
+template <class Op>
+struct ShortLine {
+  static constexpr int kLongest = 4;
+  Op op;
+  int depth;
+
+  __device__ void operator()(int64_t matrix, int64_t row, int64_t column) const {
+    if (!op.wanted(matrix, row, column)) return;
+    typename Op::State state = op.start(matrix, row, column);
+    const auto line = op.line(matrix, row, column);
+#pragma unroll 1
+    for (int k = 0; k < depth; ++k) {
+      const decltype(Op::State::padding()) term[] = {line(k)};
+      state.add(term, k, 1);
+    }
+    op.finish(matrix, row, column, state);
+  }
+};
+
 // Runs a reduction whose output out[i, j] reads left[i, :] and right[:, j].
 template <class Op>
 void reduce_lines(const Call& call, const Op& op, const Layout& out, const Layout& left, const Layout& right) {
   using State = typename Op::State;
+  if (left.columns <= ShortLine<Op>::kLongest)
+    return for_each(call, out, ShortLine<Op>{op, static_cast<int>(left.columns)});
   const LinePlan plan = plan_lines(out, left, right, gpu(call).multiprocessors);
   const Numbering outputs(out.shape(), plan.outputs_along_rows);
   const int64_t blocks = ceil_div(out.count(), kThreads / plan.lanes);

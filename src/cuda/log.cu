@@ -23,22 +23,30 @@ struct DirectLog : Reduction<LogSum<T>> {
   }
 };
 
-// Replaces each row of the panel by exp(row - its maximum).
+// Replaces each row of the panel by exp(row - its maximum). If rows are few, up to four threads share each.
 template <class T>
 __device__ __forceinline__ void exponentiate_rows(const small::Group<T>& group, const small::Panel<T>& scores,
                                                   const small::Panel<T>& shifts, const Matrices<T>& recorded) {
-  for (unsigned index = threadIdx.x; index < group.count * scores.rows; index += kThreads) {
+  const unsigned rows = group.count * scores.rows;
+  const int sharing_bits = 4 * rows <= kThreads ? 2 : 2 * rows <= kThreads ? 1 : 0;
+  const int piece = (scores.columns + (1 << sharing_bits) - 1) >> sharing_bits;
+  const int first = (threadIdx.x & ((1 << sharing_bits) - 1)) * piece;
+  for (unsigned thread = threadIdx.x; thread < round_up(rows << sharing_bits, kWarp); thread += kThreads) {
+    const unsigned index = thread >> sharing_bits;
     const int matrix = index / scores.rows;
     const int row = index - matrix * scores.rows;
-    T* line = &scores(matrix, row, 0);
+    const int count = index < rows ? min(piece, scores.columns - first) : 0;
+    T* line = &scores(matrix, row, first);
     Extent<T> extent;
 #pragma unroll 4
-    for (int k = 0; k < scores.columns; ++k) extent.highest = std::fmax(extent.highest, line[k * scores.column_pitch]);
+    for (int k = 0; k < count; ++k) extent.highest = std::fmax(extent.highest, line[k]);
+    for (int bit = 0; bit < sharing_bits; ++bit) {
+      extent.highest = std::fmax(extent.highest, __shfl_xor_sync(kWholeWarp, extent.highest, 1 << bit));
+    }
     const T shift = extent.shift();
 #pragma unroll 4
-    for (int k = 0; k < scores.columns; ++k) {
-      line[k * scores.column_pitch] = fast_exp(line[k * scores.column_pitch] - shift);
-    }
+    for (int k = 0; k < count; ++k) line[k] = fast_exp(line[k] - shift);
+    if (index >= rows || first != 0) continue;
     shifts(matrix, row, 0) = shift;
     if (recorded) recorded(group.first + matrix, row, 0) = shift;
   }
@@ -62,7 +70,8 @@ __global__ void __launch_bounds__(kThreads) small_log_kernel(const Product<T> pr
 
   const T floor = certified_floor<T>(a.columns);
   bool failed = false;
-  const auto out = group.view(product.out), value = group.view(product.record.value), sum = group.view(product.record.sum);
+  const auto out = group.view(product.out), value = group.view(product.record.value),
+             sum = group.view(product.record.sum);
   const auto result = [&](int m, int i, int j) {
     failed |= !(sums(m, i, j) >= floor);
     return LogResult<T>::factored(row_shift(m, i, 0) + column_shift(m, j, 0), sums(m, i, j));

@@ -108,7 +108,8 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x % kWarp == 0) squares(square.matrix, square.row, square.column) = any_left_out;
 }
 
-// multiplier * exp(scores - shift), for a shift that follows the columns. The GEMM does it all if there is no multiplier.
+// multiplier * exp(scores - shift), for a shift that follows the columns. The GEMM does it all if there is no
+// multiplier.
 template <class T>
 Held<Factor<T>> weighted_factor(const Call& call, const Matrices<const T>& scores, const Matrices<const T>& shift,
                                 const Matrices<const T>& multiplier) {
@@ -177,8 +178,8 @@ void marginals(const Call& call, const Marginals<T>& problem) {
   }
   const bool first_order = problem.factor_out && !problem.factor_a && !problem.factor_b && !problem.to_out;
   const auto& [value, sum, row_shift, column_shift] = problem.record;
-  const bool compact = small::is_compact(
-      problem.a, problem.b, problem.factor_out, sum, row_shift, column_shift, problem.to_a, problem.to_b);
+  const bool compact = small::is_compact(problem.a, problem.b, problem.factor_out, sum, row_shift, column_shift,
+                                         problem.to_a, problem.to_b);
   if (regime == Regime::small && first_order && compact) return backward_small(call, problem);
   marginals_by_lines(call, problem);
 }

@@ -15,7 +15,7 @@ class Pipeline {
   __device__ __forceinline__ Pipeline(unsigned barriers, int producer_warps, int consumer_warps) : barriers_(barriers) {
     if (threadIdx.x < 2 * Slots) {
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers + 8 * threadIdx.x),
-                   "r"(threadIdx.x < Slots ? producer_warps : consumer_warps)
+                   "r"(kWarp * (threadIdx.x < Slots ? producer_warps : consumer_warps))
                    : "memory");
     }
     __syncthreads();
@@ -33,13 +33,14 @@ class Pipeline {
   __device__ __forceinline__ void fill_by_bulk_copy(unsigned shared, const void* global, int bytes) {
     const unsigned barrier = barriers_ + 8 * slot_;
     if (threadIdx.x % kWarp == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
-                   "l"(global), "r"(bytes), "r"(barrier)
-                   : "memory");
+      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
+          "l"(global), "r"(bytes), "r"(barrier)
+          : "memory");
     }
     __syncwarp();
-    advance();
+    mark_full();
   }
 
  private:
@@ -58,14 +59,7 @@ class Pipeline {
   }
 
   __device__ __forceinline__ void arrive_and_advance(unsigned barrier) {
-    __syncwarp();
-    if (threadIdx.x % kWarp == 0) {
-      asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
-    }
-    advance();
-  }
-
-  __device__ __forceinline__ void advance() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
     if (++slot_ == Slots) {
       slot_ = 0;
       lap_ ^= 1;

@@ -30,16 +30,17 @@ struct Split {
   int64_t length;
 };
 
-// Cuts `depth` into at most `wanted` parts, each a multiple of `multiple` and, if there are several, at least `shortest`.
+// Cuts `depth` into at most `wanted` parts, each a multiple of `multiple` and, if there are several, at least
+// `shortest`.
 inline Split split_depth(int64_t depth, int64_t wanted, int64_t multiple, int64_t shortest) {
   const int64_t count = std::max<int64_t>(1, std::min(wanted, depth / shortest));
   const int64_t length = round_up(ceil_div(depth, count), multiple);
   return {ceil_div(depth, length), length};
 }
 
-// The most parts whose partial results together are no larger than the operands and the result.
-inline int64_t affordable_parts(Shape out, int64_t depth) {
-  return 1 + depth * (out.rows + out.columns) / (out.rows * out.columns);
+// The most parts whose partial results fit in the spare memory. One part needs none.
+inline int64_t affordable_parts(int64_t spare_bytes, Shape out, int64_t bytes_per_output) {
+  return std::max<int64_t>(1, spare_bytes / (out.count() * bytes_per_output));
 }
 
 // How threads share out a set of reductions.
@@ -59,7 +60,8 @@ inline LinePlan plan_lines(const Layout& out, const Layout& left, const Layout& 
   LinePlan plan{out.runs_along_rows(), false, 1, {}};
   if (depth >= std::min(out.rows, out.columns)) {
     plan.outputs_along_rows = out.columns >= out.rows;
-    plan.lanes_adjacent = plan.outputs_along_rows && out.columns > 1 ? !right.runs_along_rows() : left.runs_along_rows();
+    plan.lanes_adjacent =
+        plan.outputs_along_rows && out.columns > 1 ? !right.runs_along_rows() : left.runs_along_rows();
   }
   const auto floor_power = [](int64_t n) { return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(n))); };
   int64_t lanes = plan.lanes_adjacent ? floor_power(std::clamp<int64_t>(depth / 16, 1, 32)) : 1;

@@ -37,8 +37,8 @@ cudaDataType blas_type(DType dtype) {
 }
 
 bool is_blas_row_major(const Layout& layout) {
-  return (layout.columns == 1 || layout.column_stride == 1) && (layout.rows == 1 || layout.row_stride >= layout.columns) &&
-         layout.batch_stride >= 0;
+  return (layout.columns == 1 || layout.column_stride == 1) &&
+         (layout.rows == 1 || layout.row_stride >= layout.columns) && layout.batch_stride >= 0;
 }
 
 int64_t leading_dimension(const Layout& layout) { return layout.rows == 1 ? layout.columns : layout.row_stride; }
@@ -71,7 +71,9 @@ void run_blas(const Call& call, const AnyMatrices& a, const AnyMatrices& b, cons
   const bool wide = out.dtype == DType::float64;
   const double wide_scalars[] = {1, keep};
   const float scalars[] = {1, static_cast<float>(keep)};
-  const auto scalar = [&](int index) { return wide ? static_cast<const void*>(wide_scalars + index) : scalars + index; };
+  const auto scalar = [&](int index) {
+    return wide ? static_cast<const void*>(wide_scalars + index) : scalars + index;
+  };
   const bool tf32 = out.dtype == DType::float32 && call.context.allow_tf32;
   const cudaDataType type = blas_type(out.dtype);
 
@@ -84,11 +86,15 @@ void run_blas(const Call& call, const AnyMatrices& a, const AnyMatrices& b, cons
   }
   check_blas(cublasSetStream(shared.handle, stream_of(call)));
   check_blas(cublasSetWorkspace(shared.handle, reinterpret_cast<void*>(aligned_workspace), workspace_bytes));
-  check_blas(cublasGemmStridedBatchedEx_64(
-      shared.handle, left.operation, right.operation, out.columns, out.rows, a.columns, scalar(0), left.stored.data, type,
-      leading_dimension(left.stored), left.stored.batch_stride, right.stored.data, type, leading_dimension(right.stored),
-      right.stored.batch_stride, scalar(1), out.data, type, leading_dimension(out), out.batch_stride, out.batch,
-      wide ? CUBLAS_COMPUTE_64F : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+  check_blas(cublasGemmStridedBatchedEx_64(shared.handle, left.operation, right.operation, out.columns, out.rows,
+                                           a.columns, scalar(0), left.stored.data, type, leading_dimension(left.stored),
+                                           left.stored.batch_stride, right.stored.data, type,
+                                           leading_dimension(right.stored), right.stored.batch_stride, scalar(1),
+                                           out.data, type, leading_dimension(out), out.batch_stride, out.batch,
+                                           wide   ? CUBLAS_COMPUTE_64F
+                                           : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                  : CUBLAS_COMPUTE_32F,
+                                           CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace

@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kThreads) small_select_kernel(const Product<T>
     if (target) plan.out(group.count, [&](int m, int i, int j) { target(m, i, j) = values(m, i, j); });
   }
   const auto indices = group.view(product.indices);
-  if (Indices) plan.out(group.count, [&](int m, int i, int j) { indices(m, i, j) = static_cast<int>(places(m, i, j)); });
+  if (Indices)
+    plan.out(group.count, [&](int m, int i, int j) { indices(m, i, j) = static_cast<int>(places(m, i, j)); });
 }
 
 template <class S, class T>

@@ -175,8 +175,8 @@ void run_with_height(const Call& call, const Product<T>& product) {
   const int64_t tile_rows = ceil_div(out.rows, Shape::kRows);
   const int64_t tile_columns = ceil_div(out.columns, Shape::kColumns);
   const int64_t wanted = 2 * gpu(call).multiprocessors / (out.batch * tile_rows * tile_columns);
-  // A part with its run takes three times the bytes of a value.
-  const int64_t affordable = affordable_parts(out, product.depth() / (product.indices ? 3 : 1));
+  const int64_t affordable =
+      affordable_parts(call.spare_bytes, out, sizeof(T) + (product.indices ? sizeof(int64_t) : 0));
   const Split split = split_depth(product.depth(), std::min(wanted, affordable), kRun, 2 * kRun);
 
   Product<T> parts = product;

@@ -72,7 +72,8 @@ struct Panel {
 // Whether the block's part of each array spans less than 2^31 elements.
 template <class... Arrays>
 bool is_compact(const Arrays&... arrays) {
-  return (... && (std::abs(arrays.batch_stride) + std::abs(arrays.row_stride) + std::abs(arrays.column_stride) < 1 << 24));
+  return (... &&
+          (std::abs(arrays.batch_stride) + std::abs(arrays.row_stride) + std::abs(arrays.column_stride) < 1 << 24));
 }
 
 template <class T>
@@ -96,23 +97,30 @@ class Group {
 
   __device__ __forceinline__ Panel<T> reserve(int64_t rows, int64_t columns) {
     const int size = panel_size(rows, columns);
-    const Panel<T> panel{free_, static_cast<int>(rows), static_cast<int>(columns), size, static_cast<int>(columns | 1), 1};
+    const Panel<T> panel{free_, static_cast<int>(rows),        static_cast<int>(columns),
+                         size,  static_cast<int>(columns | 1), 1};
     free_ += capacity_ * size;
     return panel;
   }
 
   template <class Element>
   __device__ __forceinline__ Panel<Element> view(const Matrices<Element>& array) const {
-    return {array ? array.data + first * array.batch_stride : nullptr,  static_cast<int>(array.rows),
-            static_cast<int>(array.columns),          static_cast<int>(array.batch_stride),
-            static_cast<int>(array.row_stride),       static_cast<int>(array.column_stride)};
+    return {array ? array.data + first * array.batch_stride : nullptr,
+            static_cast<int>(array.rows),
+            static_cast<int>(array.columns),
+            static_cast<int>(array.batch_stride),
+            static_cast<int>(array.row_stride),
+            static_cast<int>(array.column_stride)};
   }
 
   // Starts a copy to shared memory; `await` completes it. `multiply` is fastest if its right operand is by columns.
   __device__ __forceinline__ Panel<T> stage(const Matrices<const T>& array, const Walk& walk, bool by_columns = false) {
     const Panel<const T> source = view(array);
-    const Panel<T> panel = by_columns ? reserve(array.columns, array.rows).transposed() : reserve(array.rows, array.columns);
-    walk(count, [&](int matrix, int row, int column) { copy_async(&panel(matrix, row, column), &source(matrix, row, column)); });
+    const Panel<T> panel =
+        by_columns ? reserve(array.columns, array.rows).transposed() : reserve(array.rows, array.columns);
+    walk(count, [&](int matrix, int row, int column) {
+      copy_async(&panel(matrix, row, column), &source(matrix, row, column));
+    });
     return panel;
   }
   __device__ __forceinline__ void await() const {

@@ -32,7 +32,8 @@ struct WarpCores {
     }
   }
 
-  __device__ __forceinline__ static void deliver(Pipeline<kSlots>& pipeline, unsigned shared, const PackedPatch* packed) {
+  __device__ __forceinline__ static void deliver(Pipeline<kSlots>& pipeline, unsigned shared,
+                                                 const PackedPatch* packed) {
     const int lane = threadIdx.x % kWarp;
     uint4 chunks[kChunksPerLane];
 #pragma unroll
@@ -62,14 +63,16 @@ struct WarpCores {
 
 // A warp for each patch.
 __global__ void __launch_bounds__(kThreads, 3)
-    pack_kernel(const __grid_constant__ Factor<float> factor, const Matrices<PackedPatch> packed, const Numbering patches) {
+    pack_kernel(const __grid_constant__ Factor<float> factor, const Matrices<PackedPatch> packed,
+                const Numbering patches) {
   __shared__ __align__(kSwizzlePeriod) PackedPatch staged[kThreads / kWarp];
   if (global_thread() / kWarp >= patches.count()) return;
   const Position at = patches[global_thread() / kWarp];
   PackedPatch& own = staged[threadIdx.x / kWarp];
   with_reader(factor, [&](auto reader) {
     const int64_t first = at.column * kDepth;
-    reader.open(at.matrix, at.row * kWarp, first, static_cast<int>(at_most<int64_t>(factor.values.columns - first, kDepth)));
+    reader.open(at.matrix, at.row * kWarp, first,
+                static_cast<int>(at_most<int64_t>(factor.values.columns - first, kDepth)));
     Patch patch;
     reader.load(patch);
     reader.subtract_shifts(patch, patch);
@@ -87,7 +90,8 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 Held<Matrices<PackedPatch>> pack(const Call& call, const Factor<float>& factor) {
   const Matrices<const float>& values = factor.values;
-  auto packed = call.scratch<PackedPatch>({values.batch, round_up(values.rows, kTile) / kWarp, ceil_div(values.columns, kDepth)});
+  auto packed =
+      call.scratch<PackedPatch>({values.batch, round_up(values.rows, kTile) / kWarp, ceil_div(values.columns, kDepth)});
   launch<pack_kernel>(call, {ceil_div(packed.count() * kWarp, kThreads)}, factor, Matrices<PackedPatch>(packed),
                       Numbering(packed.shape(), values.runs_along_rows()));
   return packed;

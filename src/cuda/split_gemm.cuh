@@ -73,7 +73,8 @@ struct PackedPatch {
 // Converts a whole factor once, for products in which many tiles would each convert it again.
 Held<Matrices<PackedPatch>> pack(const Call& call, const Factor<float>& factor);
 
-// A packed factor is used in place of the plain one. If `partial` is present, raw sums go there and the epilogue and the hints are not used.
+// A packed factor is used in place of the plain one. If `partial` is present, raw sums go there and the epilogue and
+// the hints are not used.
 template <class Epilogue>
 struct Job {
   Factor<float> factors[2];

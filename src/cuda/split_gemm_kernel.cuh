@@ -35,14 +35,16 @@ __device__ __forceinline__ void turn_rows(const Sums& totals, int half, float* t
   __syncwarp();
 #pragma unroll
   for (int n = 0; n < kTile / 8; ++n) {
-    const float2 pair = half == 0 ? float2{totals[4 * n], totals[4 * n + 1]} : float2{totals[4 * n + 2], totals[4 * n + 3]};
+    const float2 pair =
+        half == 0 ? float2{totals[4 * n], totals[4 * n + 1]} : float2{totals[4 * n + 2], totals[4 * n + 3]};
     *reinterpret_cast<float2*>(own - flip + (n % 4 * 8 ^ flip) + n / 4 * kWarp) = pair;
   }
   __syncwarp();
 }
 
 template <class Epilogue>
-__device__ __forceinline__ void write_tile(const Job<Epilogue>& job, const Unit& unit, const Sums& totals, float* turn) {
+__device__ __forceinline__ void write_tile(const Job<Epilogue>& job, const Unit& unit, const Sums& totals,
+                                           float* turn) {
   constexpr int kAtOnce = 4;
   constexpr int kAcross = kTile / kWarp;
   const Epilogue& epilogue = job.epilogue;
@@ -144,8 +146,10 @@ __device__ __forceinline__ void produce_packed(const Matrices<PackedPatch>& pack
                                                Pipeline<Cores::kSlots>& pipeline, unsigned own_patch) {
   for (unsigned index = blockIdx.x; index < schedule.count; index += gridDim.x) {
     const Unit unit = schedule[index];
-    const PackedPatch* next = &packed(unit.matrix, unit.first_line(side) / kWarp + patch_of_warp(), unit.first / kDepth);
-    for (int k = 0; k < unit.length; k += kDepth) Cores::deliver(pipeline, own_patch + pipeline.slot() * kSlotBytes, next++);
+    const PackedPatch* next =
+        &packed(unit.matrix, unit.first_line(side) / kWarp + patch_of_warp(), unit.first / kDepth);
+    for (int k = 0; k < unit.length; k += kDepth)
+      Cores::deliver(pipeline, own_patch + pipeline.slot() * kSlotBytes, next++);
   }
 }
 
@@ -172,7 +176,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) kernel(const __grid_constant
 
 template <class Cores, class Epilogue>
 void launch_on(const Call& call, const Job<Epilogue>& job) {
-  constexpr int kBytes = kSwizzlePeriod + Cores::kSlots * kSlotBytes + kTurnBytes + Pipeline<Cores::kSlots>::kBarrierBytes;
+  constexpr int kBytes =
+      kSwizzlePeriod + Cores::kSlots * kSlotBytes + kTurnBytes + Pipeline<Cores::kSlots>::kBarrierBytes;
   const int64_t blocks = std::min<int64_t>(job.schedule.count, gpu(call).multiprocessors);
   launch<kernel<Cores, Epilogue>>(call, {blocks, kBlockThreads, kBytes}, job);
 }

@@ -15,10 +15,14 @@ inline constexpr int kFactorBytes = kTile * kLineBytes;
 inline constexpr int kPatchBytes = kWarp * kLineBytes;
 inline constexpr int kSlotBytes = 2 * kFactorBytes;
 
-__device__ __forceinline__ unsigned swizzled(int line, int byte) { return line * kLineBytes + (byte ^ (line % 8 * 16)); }
+__device__ __forceinline__ unsigned swizzled(int line, int byte) {
+  return line * kLineBytes + (byte ^ (line % 8 * 16));
+}
 
 __device__ __forceinline__ void store_chunk(unsigned shared, uint4 chunk) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w) : "memory");
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
+               "r"(chunk.w)
+               : "memory");
 }
 
 struct SplitPair {
@@ -83,7 +87,8 @@ struct AlongDepth {
       for (int n = 0; n < kDepth; advance(first, steps[n / 4 % 2]), n += 4) {
         float4 quad{padding, padding, padding, padding};
         load_if(line_step(n) < lines, quad, first);
-        patch.values[n] = quad.x, patch.values[n + 1] = quad.y, patch.values[n + 2] = quad.z, patch.values[n + 3] = quad.w;
+        patch.values[n] = quad.x, patch.values[n + 1] = quad.y, patch.values[n + 2] = quad.z,
+        patch.values[n + 3] = quad.w;
       }
       return;
     }
@@ -96,7 +101,8 @@ struct AlongDepth {
   }
 
   // `next` is this lane's first element of the next patch. Each lane takes one line of a later one.
-  __device__ __forceinline__ static void prefetch(const Matrices<const float>& source, const float* next, int lines, int lane) {
+  __device__ __forceinline__ static void prefetch(const Matrices<const float>& source, const float* next, int lines,
+                                                  int lane) {
     const int step = line_step(lane % 8 * 4);
     if (step < lines) prefetch_line(next + step * source.row_stride + (kPrefetchAhead - 1) * kDepth);
   }
@@ -116,7 +122,8 @@ struct AlongDepth {
       const unsigned offset = swizzled(first_line(lane) + line_step(n) % 8, first_k(lane) * 2);
       const unsigned group = base + line_step(n) / 8 * 8 * kLineBytes;
       asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(group + offset), "r"(x.high), "r"(y.high) : "memory");
-      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(group + (offset ^ kLowPartBytes)), "r"(x.low), "r"(y.low) : "memory");
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(group + (offset ^ kLowPartBytes)), "r"(x.low), "r"(y.low)
+                   : "memory");
     }
   }
 };
@@ -139,7 +146,8 @@ struct AcrossLines {
     for (int n = 0; n < kDepth; ++n, advance(first, step)) load_if(n < depth, patch.values[n] = padding, first);
   }
 
-  __device__ __forceinline__ static void prefetch(const Matrices<const float>& source, const float* next, int lines, int lane) {
+  __device__ __forceinline__ static void prefetch(const Matrices<const float>& source, const float* next, int lines,
+                                                  int lane) {
     if (lines > 0) prefetch_line(next + ((kPrefetchAhead - 1) * kDepth + lane) * source.column_stride);
   }
 

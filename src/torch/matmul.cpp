@@ -27,7 +27,8 @@ DType trace_dtype(const View& a) { return a.dtype == DType::float64 ? DType::flo
 // A vector as a matrix of one row.
 View as_row(View view) {
   if (view.rank != 1) return view;
-  return {view.data, view.dtype, std::array{int64_t{1}, view.sizes[0]}, std::array{int64_t{0}, view.strides[0]}, view.device};
+  return {view.data, view.dtype, std::array{int64_t{1}, view.sizes[0]}, std::array{int64_t{0}, view.strides[0]},
+          view.device};
 }
 
 // The rules take batches. Small calls that need no rules skip Python's reshaping, and pass vectors and matrices too.
@@ -48,7 +49,8 @@ Tensor product(const Tensor& a, const Tensor& b, const std::string& semiring, bo
   Tensor out = allocate(std::span(sizes).first(rank), left.dtype, left.device);
   Context context = context_for(left.device);
   context.allow_tf32 = allow_tf32;
-  matmul(context, semiring_named(semiring), rows, columns, {out.data_ptr(), left.dtype, {batch, height, width}, left.device});
+  matmul(context, semiring_named(semiring), rows, columns,
+         {out.data_ptr(), left.dtype, {batch, height, width}, left.device});
   return out;
 }
 

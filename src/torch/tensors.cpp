@@ -65,7 +65,10 @@ void run_on_torch_threads(int count, const std::function<void(int)>& work) {
 View view_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
-  return {tensor.const_data_ptr(), dtype_of(tensor), {sizes.data(), sizes.size()}, {strides.data(), strides.size()},
+  return {tensor.const_data_ptr(),
+          dtype_of(tensor),
+          {sizes.data(), sizes.size()},
+          {strides.data(), strides.size()},
           device_of(tensor)};
 }
 

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import sparring
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -17,10 +19,15 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="test on this device alone")
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") == "cpu" or not sparring.cuda_is_available():
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("--device")
-        available = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        available = ["cpu", "cuda"] if sparring.cuda_is_available() else ["cpu"]
         metafunc.parametrize("device", [chosen] if chosen else available, indirect=True)
 
 

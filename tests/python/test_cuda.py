@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from reference import KERNEL_SHAPES, SEMIRINGS, assert_exact, assert_same, operands
 from torch.autograd import grad
 
+from reference import KERNEL_SHAPES, SEMIRINGS, assert_exact, assert_same, operands
 from sparring import matmul
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)

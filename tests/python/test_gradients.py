@@ -1,8 +1,10 @@
 """Derivatives of every order, element by element."""
 
 import pytest
-import reference
 import torch
+from torch.autograd import grad, gradcheck, gradgradcheck
+
+import reference
 from reference import (
     FLOATS,
     INF,
@@ -14,8 +16,6 @@ from reference import (
     operands,
     relaid,
 )
-from torch.autograd import grad, gradcheck, gradgradcheck
-
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")

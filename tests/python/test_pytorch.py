@@ -3,12 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import reference
 import torch
-from reference import SEMIRINGS, assert_same, operands
 from torch import func
-from torch.autograd import grad
+from torch.autograd import forward_ad, grad
 
+import reference
+from reference import SEMIRINGS, assert_same, operands
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -23,7 +23,16 @@ def pair(*shapes):
     return [torch.randn(shape, dtype=torch.float64) for shape in shapes]
 
 
+def with_dual_numbers(function):
+    def derivative(a, b):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(a, a.cos()), b)).tangent
+
+    return derivative
+
+
 TRANSFORMS = {
+    "dual": with_dual_numbers,
     "grad": lambda f: func.grad(f, (0, 1)),
     "jvp": lambda f: lambda a, b: func.jvp(f, (a, b), (a.cos(), b.cos())),
     "jvp_grad": lambda f: lambda a, b: func.jvp(func.grad(f), (a, b), (a.cos(), b.cos())),
@@ -75,7 +84,7 @@ def test_compiles_whole_with_dynamic_shapes(semiring):
             torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("name", ["grad", "jvp", "jvp_grad"])
+@pytest.mark.parametrize("name", ["grad", "jvp", "jvp_grad", "dual"])
 def test_compiled_transforms(name):
     torch.compiler.reset()
     a, b = pair((2, 3), (3, 4))
@@ -96,7 +105,9 @@ class Layer(torch.nn.Module):
 @pytest.mark.parametrize("semiring", SEMIRINGS)
 def test_an_exported_program_has_gradients(semiring, strict):
     rows = {0: torch.export.Dim("rows")}
-    program = torch.export.export(Layer(semiring), tuple(pair((3, 4), (4, 5))), dynamic_shapes=(rows, None), strict=strict)
+    program = torch.export.export(
+        Layer(semiring), tuple(pair((3, 4), (4, 5))), dynamic_shapes=(rows, None), strict=strict
+    )
     a, b = (x.requires_grad_() for x in pair((7, 4), (4, 5)))
     results = []
     for layer in (program.module(), Layer(semiring)):

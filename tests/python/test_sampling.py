@@ -1,9 +1,9 @@
 import pytest
-import reference
 import torch
-from reference import FLOATS, INF, KERNEL_SHAPES, NAN, assert_same, operands
 from torch.autograd import grad
 
+import reference
+from reference import FLOATS, INF, KERNEL_SHAPES, NAN, assert_same, operands
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -1,13 +1,13 @@
 """Broadcasting, and what bad input is told."""
 
 import pytest
-import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_exact, assert_same
 from torch.autograd import grad
 
+import reference
+from reference import assert_exact, assert_same
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")

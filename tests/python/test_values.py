@@ -3,10 +3,11 @@
 import math
 
 import pytest
-import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+import reference
 from reference import (
     EMPTY,
     FLOATS,
@@ -21,7 +22,6 @@ from reference import (
     operands,
     relaid,
 )
-
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -75,7 +75,9 @@ def run_benchmarks(
     messages = Console(stderr=True)
     with (
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-        Progress(*Progress.get_default_columns()[:2], MofNCompleteColumn(), console=messages, transient=True) as progress,
+        Progress(
+            *Progress.get_default_columns()[:2], MofNCompleteColumn(), console=messages, transient=True
+        ) as progress,
     ):
         task = progress.add_task("", total=len(cases))
         for case in cases:

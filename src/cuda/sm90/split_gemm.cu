@@ -4,10 +4,10 @@
 namespace sparring::cuda::split_gemm {
 namespace {
 
-#define SPARRING_EIGHT_SUMS(n)                                                                      \
-  "+f"(sums[n]), "+f"(sums[n + 1]), "+f"(sums[n + 2]), "+f"(sums[n + 3]), "+f"(sums[n + 4]), \
-      "+f"(sums[n + 5]), "+f"(sums[n + 6]), "+f"(sums[n + 7])
-#define SPARRING_ALL_SUMS                                                                                 \
+#define SPARRING_EIGHT_SUMS(n)                                                                                  \
+  "+f"(sums[n]), "+f"(sums[n + 1]), "+f"(sums[n + 2]), "+f"(sums[n + 3]), "+f"(sums[n + 4]), "+f"(sums[n + 5]), \
+      "+f"(sums[n + 6]), "+f"(sums[n + 7])
+#define SPARRING_ALL_SUMS                                                                           \
   SPARRING_EIGHT_SUMS(0), SPARRING_EIGHT_SUMS(8), SPARRING_EIGHT_SUMS(16), SPARRING_EIGHT_SUMS(24), \
       SPARRING_EIGHT_SUMS(32), SPARRING_EIGHT_SUMS(40), SPARRING_EIGHT_SUMS(48), SPARRING_EIGHT_SUMS(56)
 
@@ -34,7 +34,8 @@ struct WarpgroupCores {
     asm volatile("wgmma.wait_group.sync.aligned 0;" : SPARRING_ALL_SUMS::"memory");
   }
 
-  __device__ __forceinline__ static void deliver(Pipeline<kSlots>& pipeline, unsigned shared, const PackedPatch* packed) {
+  __device__ __forceinline__ static void deliver(Pipeline<kSlots>& pipeline, unsigned shared,
+                                                 const PackedPatch* packed) {
     pipeline.await_empty();
     pipeline.fill_by_bulk_copy(shared, packed, kPatchBytes);
   }
@@ -42,7 +43,8 @@ struct WarpgroupCores {
  private:
   // The address, the distance between groups of 8 lines, and the 128-byte swizzle.
   __device__ __forceinline__ static uint64_t describe(unsigned address) {
-    return uint64_t{(address & 0x3ffff) >> 4} | uint64_t{1} << 16 | uint64_t{kSwizzlePeriod >> 4} << 32 | uint64_t{1} << 62;
+    return uint64_t{(address & 0x3ffff) >> 4} | uint64_t{1} << 16 | uint64_t{kSwizzlePeriod >> 4} << 32 |
+           uint64_t{1} << 62;
   }
 
   __device__ __forceinline__ static void wgmma(Sums& sums, unsigned x, unsigned y) {

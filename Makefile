@@ -1,0 +1,53 @@
+# `make demo` and `make test` do all the set-up, in .venv and build/.
+PYTHON ?= python3
+# ON, OFF, or AUTO: build the GPU kernels if there are both nvcc and a driver.
+SPARRING_CUDA ?= AUTO
+SPARRING_WERROR ?= OFF
+SPARRING_TESTS := OFF
+
+BUILD := build/main
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+NATIVE = $(shell find include src tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test install lint format
+
+# TEXT=FILE trains on your own text.
+demo: install
+	$(BIN)/python examples/hmm_demo.py $(if $(TEXT),"$(TEXT)")
+
+test: SPARRING_TESTS := ON
+test: install
+	@set -e; info=$$($(BIN)/sparring info); echo "$$info"; \
+	for isa in $$(echo "$$info" | sed -n 's/^CPU sets available: *//p'); do \
+	  echo "== CPU, $$isa"; \
+	  SPARRING_CPU_ISA=$$isa ctest --test-dir $(BUILD) --output-on-failure --no-tests=error; \
+	  SPARRING_CPU_ISA=$$isa $(BIN)/python -m pytest -q --device cpu; \
+	done; \
+	if ! echo "$$info" | grep -q '^CUDA path: *none'; then \
+	  echo "== GPU"; $(BIN)/python -m pytest -q --device cuda; \
+	  echo "== GPU, portable kernels"; SPARRING_CUDA_PATH=portable $(BIN)/python -m pytest -q --device cuda; \
+	fi
+
+install: .venv/dev.ready
+	@echo "Building Sparring. The first build takes a few minutes."
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps . --config-settings=build-dir=$(BUILD) \
+	  $(foreach name,SPARRING_CUDA SPARRING_TESTS SPARRING_WERROR,--config-settings=cmake.define.$(name)=$($(name)))
+
+# Needs the compile commands of `make test`.
+lint: .venv/lint.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/python .ci/tidy.py $(BUILD)
+
+format: .venv/lint.ready
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+	$(BIN)/clang-format -i $(NATIVE)
+
+.venv/%.ready: requirements-%.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r $<
+	touch $@

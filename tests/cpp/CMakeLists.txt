@@ -1,0 +1,31 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+    DOWNLOAD_EXTRACT_TIMESTAMP ON)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+add_executable(sparring_tests cuda_plan_test.cpp matmul_test.cpp simd_math_test.cpp)
+target_compile_definitions(sparring_tests PRIVATE SPARRING_ISA=cpu_test)
+target_link_libraries(sparring_tests PRIVATE sparring sparring_internal GTest::gtest_main)
+if(built_cuda_architectures)
+  target_sources(sparring_tests PRIVATE cuda_test.cpp)
+  target_link_libraries(sparring_tests PRIVATE CUDA::cudart_static)
+endif()
+add_test(NAME unit COMMAND sparring_tests)
+
+# A program outside this build finds the installed package, and runs.
+set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
+add_test(NAME install COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
+add_test(NAME find_package COMMAND "${CMAKE_CTEST_COMMAND}"
+  --build-and-test "${CMAKE_CURRENT_SOURCE_DIR}/consumer" "${CMAKE_CURRENT_BINARY_DIR}/consumer"
+  --build-generator "${CMAKE_GENERATOR}" --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
+  --build-options "-DCMAKE_PREFIX_PATH=${prefix}" --test-command consumer)
+set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(find_package PROPERTIES FIXTURES_REQUIRED installed PASS_REGULAR_EXPRESSION "-999.307")
+
+# Built here too, so that the linters have its compile command.
+add_executable(consumer_in_tree consumer/main.cpp)
+target_link_libraries(consumer_in_tree PRIVATE sparring)

@@ -1,0 +1,43 @@
+// The GPU's choices of kernel are plain functions of the shape, so they are tested without one.
+#include <gtest/gtest.h>
+
+#include "cuda/plan.h"
+
+namespace sparring::cuda {
+namespace {
+
+TEST(CudaPlan, RegimeFollowsTheShape) {
+  EXPECT_EQ(choose_regime({8, 32, 32}, 32, 4), Regime::lines);
+  EXPECT_EQ(choose_regime({1, 1, 8192}, 8192, 4), Regime::lines);
+  EXPECT_EQ(choose_regime({16384, 20, 20}, 20, 4), Regime::small);
+  EXPECT_EQ(choose_regime({4096, 64, 64}, 64, 4), Regime::small);
+  EXPECT_EQ(choose_regime({4096, 64, 64}, 64, 8), Regime::tiles);
+  EXPECT_EQ(choose_regime({4096, 20, 20}, 65, 4), Regime::tiles);
+}
+
+TEST(CudaPlan, PartsCoverTheDepthAndNoneIsEmpty) {
+  for (int64_t depth = 1; depth < 3000; depth += 7) {
+    for (const int64_t wanted : {0, 1, 2, 5, 132}) {
+      const Split split = split_depth(depth, wanted, 32, 128);
+      ASSERT_LE(split.count, std::max<int64_t>(wanted, 1));
+      ASSERT_EQ(split.length % 32, 0);
+      ASSERT_GE(split.count * split.length, depth);
+      ASSERT_LT((split.count - 1) * split.length, depth);
+    }
+  }
+}
+
+TEST(CudaPlan, LinesReadTheLargeOperandAlongItsMemory) {
+  const Layout matrix = Layout::row_major({1, 4096, 4096});
+  const Layout row = Layout::row_major({1, 1, 4096});
+  EXPECT_FALSE(plan_lines(row, row, matrix, 132).lanes_adjacent);
+  EXPECT_TRUE(plan_lines(row, row, matrix.transposed(), 132).lanes_adjacent);
+  EXPECT_TRUE(plan_lines(row.transposed(), matrix, row.transposed(), 132).lanes_adjacent);
+
+  const Layout vector = Layout::row_major({1, 1, 1 << 26});
+  const LinePlan dot = plan_lines(Layout::row_major({1, 1, 1}), vector, vector.transposed(), 132);
+  EXPECT_GE(dot.split.count, 132);
+}
+
+}  // namespace
+}  // namespace sparring::cuda

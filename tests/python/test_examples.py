@@ -1,0 +1,104 @@
+import itertools
+import math
+import random
+import sys
+
+import pytest
+import torch
+from scipy.sparse.csgraph import csgraph_from_dense, dijkstra
+
+import hmm_demo
+import shortest_paths
+from edge_list import Edge, read_edges
+
+EDGES = [Edge("Zürich", "New York", 1234.5), Edge("New York", "B", 7)]
+
+
+def saved(tmp_path, content):
+    path = tmp_path / "edges.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def run(example, monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", ["example", *map(str, arguments)])
+    example.main()
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Zürich,New York,1234.5\nNew York,B,7",
+        "\ufeffsource,target,km\r\nZürich,New York,1234.5\r\n\r\nNew York,B,7\r\n,,\r\n",
+        "sep=;\nRoutes 2024;;\nvon;nach;km\nZürich;New York;1.234,5\nNew York;B;7\n".encode("cp1252"),
+        "from\tto\tcost\nZürich\tNew York\t1234.5\nNew York\tB\t7\n".encode("utf-16"),
+        '# exported\nWeight,note,To,From\n"1,234.50",x,New York,Zürich\n7,,B, New  York \n',
+        ",source,target,weight\n0,Zu\u0308rich,New York,1.2345e3\n1,New York,B,+7\n",
+        'Zürich   "New York" 1234.5\r"New York" B  7\r',
+    ],
+)
+def test_edge_lists_as_people_save_them(tmp_path, content):
+    assert read_edges(saved(tmp_path, content)) == EDGES
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("s,t,w\nA,B,1\n\nB,C,far\n", "line 4: expected a finite number as the weight, got 'far'"),
+        ("A,B,nan\nB,C,1\n", "line 1: expected a finite number"),
+        ("A,B,1\nB,C\n", "line 2: expected a source, a target and a weight"),
+        ("A,B,1\n,C,2\n", "line 2: expected a source"),
+        ("s,t,w\nA,B,1,5\n", "line 2: expected a source"),
+        ("A;B;1,234\nB;C;5\n", "line 1: '1,234' could be thousands or a fraction"),
+        ("A;B;5\nB;C;1.234\n", "line 2: '1.234' could be thousands or a fraction"),
+        ("a,b,c,d\nA,B,1,2\n", "line 1: expected columns named source, target and weight"),
+        ("source,target,km\n", "got none"),
+        (b"PK\3\4\0\0", "binary file"),
+    ],
+)
+def test_bad_rows_are_named(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read_edges(saved(tmp_path, content))
+
+
+@pytest.mark.parametrize("unit", [1, 0.1])
+def test_distances_are_dijkstras_and_routes_add_up(unit, device):
+    chance = random.Random(0)
+    nodes = {str(node): node for node in range(70)}
+    edges = [Edge(*chance.choices(list(nodes), k=2), unit * chance.randrange(6)) for _ in range(160)]
+    weights = shortest_paths.weight_matrix(edges, nodes)
+    distances, midpoints = (x.cpu() for x in shortest_paths.all_pairs(weights))
+    weights = weights.cpu().double().numpy()
+    want = dijkstra(csgraph_from_dense(weights, null_value=math.inf))
+    assert distances.numpy() == pytest.approx(want, rel=1e-12)
+    for source, target in itertools.product(range(70), repeat=2):
+        if want[source, target] < math.inf:
+            path = shortest_paths.route(midpoints, source, target)
+            assert (path[0], path[-1]) == (source, target)
+            assert sum(weights[leg] for leg in itertools.pairwise(path)) == pytest.approx(want[source, target])
+
+
+def test_shortest_paths_as_a_command(tmp_path, monkeypatch, capsys):
+    path = saved(tmp_path, "A,B,5\nB,C,-1\nA,C,9\nA,B,2\n")
+    assert run(shortest_paths, monkeypatch, capsys, path, "A", "C").splitlines()[0] == "A -> B -> C: 1"
+    assert "no route" in run(shortest_paths, monkeypatch, capsys, path, "C", "A")
+    with pytest.raises(SystemExit, match="no node is named 'c'; the nearest are C"):
+        run(shortest_paths, monkeypatch, capsys, path, "A", "c")
+    with pytest.raises(SystemExit, match="cycle of negative weight"):
+        run(shortest_paths, monkeypatch, capsys, saved(tmp_path, "A,B,1\nB,C,1\nC,A,-3\n"), "A", "C")
+
+
+def test_the_hmm_separates_vowels_from_consonants(device):
+    chunks = hmm_demo.cut_chunks(hmm_demo.read_letters(None), device)
+    with torch.device("cpu"):
+        model, _, _ = hmm_demo.train(chunks, hmm_demo.sparring_product, 150, "test")
+    owner = dict(zip(hmm_demo.ALPHABET, model.emission.argmax(0).tolist(), strict=True))
+    assert {owner[letter] for letter in "aeio"} == {1 - owner["n"]}
+    assert {owner[letter] for letter in "cdlmnrst"} == {owner["n"]}
+    assert hmm_demo.decode(model, hmm_demo.encode("manor", device)) == [owner[letter] for letter in "manor"]
+
+
+def test_the_hmm_refuses_a_text_without_letters(tmp_path, monkeypatch, capsys):
+    with pytest.raises(SystemExit, match="expected at least 256 letters"):
+        run(hmm_demo, monkeypatch, capsys, saved(tmp_path, "12 34 " * 500))
