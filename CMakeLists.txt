@@ -8,7 +8,7 @@ else()
 endif()
 set(SPARRING_CUDA "${cuda_default}" CACHE STRING "ON, OFF, or AUTO: on if there are both nvcc and a driver")
 set(SPARRING_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPUs to compile for; 90a adds Hopper's own kernels")
-option(SPARRING_TORCH "Build the PyTorch operators" "${SKBUILD}")
+option(SPARRING_TORCH "Build the PyTorch operators" OFF)
 option(SPARRING_TESTS "Build the C++ tests" OFF)
 option(SPARRING_WERROR "Treat warnings as errors" OFF)
 

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from sparring._broadcast import Folded
 from sparring._checks import check_alike, check_float_tensor, float32_under_autocast
-from sparring._operator import is_tracked
+from sparring._operator import PLAIN_TYPES, is_captured, is_tracked
 from sparring._semiring_ops import SELECTIONS, Product, Traced, TracedProduct
 
 SEMIRINGS = ("log", *SELECTIONS, "sample", "real")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SMALL_OPERAND = 2**16
 
 
@@ -71,8 +70,8 @@ def _is_small_and_plain(a: Tensor, b: Tensor) -> bool:
     """Whether the call can go straight to C++. Checking and reshaping here would take longer than the product."""
     return (
         not torch.compiler.is_compiling()
-        and type(a) in _PLAIN_TYPES
-        and type(b) in _PLAIN_TYPES
+        and type(a) in PLAIN_TYPES
+        and type(b) in PLAIN_TYPES
         and a.dim() <= 3 >= b.dim()
         and a.numel() <= _SMALL_OPERAND >= b.numel()
         and not (a.is_meta or b.is_meta or torch._C._is_any_autocast_enabled() or is_tracked(a, b))
@@ -109,12 +108,10 @@ def _multiply(
 ) -> Tensor | tuple[Tensor, Tensor]:
     tracked = is_tracked(a, b)
     # A captured graph may be differentiated later, and a draw cannot be made up then.
-    needs_trace = return_indices or (
-        semiring != "real" and (tracked or (semiring == "sample" and torch.compiler.is_compiling()))
-    )
+    needs_trace = return_indices or (semiring != "real" and (tracked or (semiring == "sample" and is_captured(a))))
     folded = None
     if not (a.dim() == 3 == b.dim() and a.shape[0] == b.shape[0] and a.stride(0) != 0 and b.stride(0) != 0):
-        folded = Folded(a, b, tracked or torch.compiler.is_compiling())
+        folded = Folded(a, b, tracked or is_captured(a) or is_captured(b))
         a, b = folded.a, folded.b
     if not needs_trace:
         out: Tensor = Product.call(a, b, semiring, _allows_tf32(a, semiring))

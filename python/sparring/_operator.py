@@ -15,7 +15,12 @@ Call = Callable[..., Any]
 MaybeTensor = Tensor | None
 
 _transforms_are_active = torch._C._are_functorch_transforms_active
-_is_compiling = torch.compiler.is_compiling
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether a compiler may be recording. In PyTorch 2.11 and before, only the tensor's type shows it in a back end."""
+    return type(tensor) not in PLAIN_TYPES or torch.compiler.is_compiling()
 
 
 def is_tracked(*arguments: object) -> bool:
@@ -79,7 +84,7 @@ class Operator:
     @classmethod
     def call(cls, *arguments: Any) -> Any:
         # A compiler replays forward mode without telling `forward_ad`, so only the Function would notice it.
-        if not (is_tracked(*arguments) or _is_compiling()):
+        if not (is_tracked(*arguments) or is_captured(arguments[0])):
             return cls.call_below_autograd(*arguments)
         return (cls._transformable_function if _transforms_are_active() else cls._function).apply(*arguments)
 
@@ -111,7 +116,7 @@ class Operator:
                 return cls.jvp(ctx, kept, *tangents)
 
         def forward_with_context(ctx: Any, *arguments: Any) -> Any:
-            output = cls.op(*arguments) if _is_compiling() else cls.call_below_autograd(*arguments)
+            output = cls.op(*arguments) if is_captured(arguments[0]) else cls.call_below_autograd(*arguments)
             setup_context(ctx, arguments, output)
             return output
 
