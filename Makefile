@@ -22,11 +22,11 @@ test: install
 	for isa in $$(echo "$$info" | sed -n 's/^CPU sets available: *//p'); do \
 	  echo "== CPU, $$isa"; \
 	  SPARRING_CPU_ISA=$$isa ctest --test-dir $(BUILD) --output-on-failure --no-tests=error; \
-	  SPARRING_CPU_ISA=$$isa $(BIN)/python -m pytest -q --device cpu; \
+	  SPARRING_CPU_ISA=$$isa $(BIN)/python -m pytest -q --device=cpu; \
 	done; \
 	if ! echo "$$info" | grep -q '^CUDA path: *none'; then \
-	  echo "== GPU"; $(BIN)/python -m pytest -q --device cuda; \
-	  echo "== GPU, portable kernels"; SPARRING_CUDA_PATH=portable $(BIN)/python -m pytest -q --device cuda; \
+	  echo "== GPU"; $(BIN)/python -m pytest -q --device=cuda; \
+	  echo "== GPU, portable kernels"; SPARRING_CUDA_PATH=portable $(BIN)/python -m pytest -q --device=cuda; \
 	fi
 
 install: .venv/dev.ready
