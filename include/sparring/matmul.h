@@ -17,11 +17,28 @@ enum class Semiring { log, max_plus, min_plus, max_times, sample, real };
 
 SPARRING_API Semiring semiring_named(std::string_view name);
 
+// Entry (i, j) of an n x n matrix exists if -lower <= j - i <= upper. One of the two may be negative.
+struct Band {
+  int64_t lower;
+  int64_t upper;
+};
+
+// A dense view, or a band stored as [batch, n, lower + upper + 1] with entry (i, j) in slot lower + j - i of row i.
+// Entries outside a band make no term. Slots outside the matrix are never read; they get the empty value, an index of
+// -1 and a gradient of 0. If both operands are banded so is the result, with the lowers added and the uppers added. The
+// arrays that go with an operand or the result are stored as it is.
+struct Operand : View {
+  using View::View;
+  Operand(const View& view, std::optional<Band> band = std::nullopt) : View(view), band(band) {}
+
+  std::optional<Band> band;
+};
+
 // What a product records for its derivatives. The caller owns the arrays, `matmul` fills them, and the derivative
 // functions read them. They are float64 for float64 operands, and float32 otherwise.
 //
 //   semiring                        for indices     for derivatives
-//   log                                             value, sum, row_shift, column_shift
+//   log                                             value, sum; row_shift and column_shift unless an operand is banded
 //   max_plus, min_plus, max_times   indices         value, indices
 //   sample                          seeds, indices  value, seeds (indices too, to draw once only)
 //   real                                            nothing
@@ -34,11 +51,11 @@ struct Trace {
   std::optional<View> seeds{};         // [batch, 1, 1], int64: an input, with one random seed for each product
 };
 
-SPARRING_API void matmul(const Context& context, Semiring semiring, const View& a, const View& b, const View& out,
+SPARRING_API void matmul(const Context& context, Semiring semiring, const Operand& a, const Operand& b, const View& out,
                          const Trace& trace = {});
 
 // Overwrites grad_a and grad_b, where given, with the gradients of sum(grad_out * out).
-SPARRING_API void matmul_backward(const Context& context, Semiring semiring, const View& a, const View& b,
+SPARRING_API void matmul_backward(const Context& context, Semiring semiring, const Operand& a, const Operand& b,
                                   const Trace& trace, const View& grad_out, const std::optional<View>& grad_a,
                                   const std::optional<View>& grad_b);
 
@@ -57,7 +74,7 @@ struct Sides {
 //   results.out[i,j] = sum over k of w[i,k,j] * factors.a[i,k] * factors.b[k,j]
 //
 // An absent factor is 1, and an absent result is not computed. Each array has the operands' dtype or the trace's.
-SPARRING_API void log_marginals(const Context& context, const View& a, const View& b, const Trace& trace,
+SPARRING_API void log_marginals(const Context& context, const Operand& a, const Operand& b, const Trace& trace,
                                 const Sides& factors, const Sides& results);
 
 }  // namespace sparring

@@ -1,7 +1,8 @@
 """Reduces `torch.matmul`'s broadcasting to one batch axis that both operands share.
 
 A batch axis that only `a` has joins its rows, and one that only `b` has joins its columns. So no operand is repeated,
-and the sum that gives a broadcast operand's gradient happens inside the product.
+and the sum that gives a broadcast operand's gradient happens inside the product. A band's rows and columns are
+not free to grow, so an axis that only a banded operand has is shared instead, by expanding the other.
 """
 
 from math import prod
@@ -23,7 +24,7 @@ class Folded:
     `tracked` says that derivatives may be taken, in which case each copy in an expanded operand has its own.
     """
 
-    def __init__(self, a: Tensor, b: Tensor, tracked: bool) -> None:
+    def __init__(self, a: Tensor, b: Tensor, tracked: bool, banded: tuple[bool, bool] = (False, False)) -> None:
         shapes = a.shape, b.shape
         self._vector_axes = [axis for axis, operand in [(-2, a), (-1, b)] if operand.dim() == 1]
         if b.dim() == 1:
@@ -39,29 +40,32 @@ class Folded:
             if a.shape[axis] == b.shape[axis]:
                 shared.append(axis)
             elif b.shape[axis] == 1:
-                of_a.append(axis)
+                (shared if banded[0] else of_a).append(axis)
             elif a.shape[axis] == 1:
-                of_b.append(axis)
+                (shared if banded[1] else of_b).append(axis)
             else:
                 raise ValueError(
                     f"a and b: expected batch axes that broadcast, got the shapes {tuple(shapes[0])} and "
                     f"{tuple(shapes[1])}"
                 )
 
-        batch = [a.shape[axis] for axis in shared]
+        batch = [b.shape[axis] if a.shape[axis] == 1 else a.shape[axis] for axis in shared]
+        if any(banded):
+            sizes = dict(zip(shared, batch, strict=True))
+            a, b = (x.expand([sizes.get(axis, -1) for axis in range(rank)]) for x in (a, b))
         rows = [a.shape[axis] for axis in (*of_a, -2)]
         columns = [b.shape[axis] for axis in (*of_b, -1)]
-        depth = a.shape[-1]
         if of_a or of_b:
             a = a.permute(*shared, *of_b, *of_a, -2, -1)
             b = b.permute(*shared, *of_a, -2, *of_b, -1)
-        self.a = a.reshape(prod(batch), prod(rows), depth)
-        self.b = b.reshape(prod(batch), depth, prod(columns))
+        self.a = a.reshape(prod(batch), prod(rows), a.shape[-1])
+        self.b = b.reshape(prod(batch), b.shape[-2 - len(of_b)], prod(columns))
         self._sizes = (*batch, *rows, *columns)
+        self._keeps_width = banded[1]
         self._order = [*shared, *of_a, rank - 2, *of_b, rank - 1]
 
     def restore(self, result: Tensor) -> Tensor:
-        result = result.view(self._sizes)
+        result = result.view((*self._sizes[:-1], result.shape[-1]) if self._keeps_width else self._sizes)
         if self._order != sorted(self._order):
             result = result.permute([self._order.index(axis) for axis in range(len(self._order))]).contiguous()
         return result.squeeze(self._vector_axes) if self._vector_axes else result

@@ -1,10 +1,11 @@
 """`sparring.matmul`."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
+from sparring._banded import Banded
 from sparring._broadcast import Folded
 from sparring._checks import check_alike, check_float_tensor, float32_under_autocast
 from sparring._operator import PLAIN_TYPES, is_captured, is_tracked
@@ -16,24 +17,51 @@ _SMALL_OPERAND = 2**16
 
 @overload
 def matmul(
-    a: Tensor,
+    a: Banded,
+    b: Banded,
+    semiring: str,
+    *,
+    return_indices: Literal[False] = False,
+    generator: torch.Generator | None = None,
+) -> Banded: ...
+@overload
+def matmul(
+    a: Banded, b: Banded, semiring: str, *, return_indices: Literal[True], generator: torch.Generator | None = None
+) -> tuple[Banded, Banded]: ...
+@overload
+def matmul(
+    a: Tensor | Banded,
     b: Tensor,
     semiring: str,
     *,
     return_indices: Literal[False] = False,
     generator: torch.Generator | None = None,
 ) -> Tensor: ...
-
-
 @overload
 def matmul(
-    a: Tensor, b: Tensor, semiring: str, *, return_indices: Literal[True], generator: torch.Generator | None = None
+    a: Tensor | Banded,
+    b: Tensor,
+    semiring: str,
+    *,
+    return_indices: Literal[True],
+    generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]: ...
-
-
+@overload
 def matmul(
-    a: Tensor, b: Tensor, semiring: str, *, return_indices: bool = False, generator: torch.Generator | None = None
-) -> Tensor | tuple[Tensor, Tensor]:
+    a: Tensor,
+    b: Banded,
+    semiring: str,
+    *,
+    return_indices: Literal[False] = False,
+    generator: torch.Generator | None = None,
+) -> Tensor: ...
+@overload
+def matmul(
+    a: Tensor, b: Banded, semiring: str, *, return_indices: Literal[True], generator: torch.Generator | None = None
+) -> tuple[Tensor, Tensor]: ...
+def matmul(
+    a: Any, b: Any, semiring: str, *, return_indices: bool = False, generator: torch.Generator | None = None
+) -> Any:
     """The matrix product of `a` and `b` in a semiring, with the shapes and broadcasting of `torch.matmul`.
 
     ===========  ===================================  ===================================
@@ -49,21 +77,33 @@ def matmul(
 
     With `return_indices`, also returns the winning or drawn k as int64: the lowest on a tie, and -1 where the result is
     NaN or there is no term but the empty value. "sample" draws from `generator`, or from PyTorch's default one.
+
+    Either operand may be a `Banded`. If both are, so are the results, with the lowers added and the uppers added.
     """
     if not return_indices and generator is None and _is_small_and_plain(a, b):
         try:
-            return Product.call_below_autograd(a, b, semiring, _allows_tf32(a, semiring))  # type: ignore[no-any-return]
+            return Product.call_below_autograd(a, b, semiring, _allows_tf32(a, semiring))
         except (RuntimeError, ValueError, IndexError):
             pass  # the C++ checks refused it, and the ones below say why in PyTorch's terms
     _check_options(semiring, return_indices, generator)
-    check_float_tensor("a", a)
-    check_float_tensor("b", b)
-    a, b = float32_under_autocast(a), float32_under_autocast(b)
-    check_alike(a, b)
+    left, lower_a = _stored("a", a)
+    right, lower_b = _stored("b", b)
+    check_alike(left, right)
     _check_shapes(a.shape, b.shape)
-    if generator is not None and not a.is_meta and generator.device.type != a.device.type:
-        raise ValueError(f"generator: expected one for {a.device.type}, got one for {generator.device.type}")
-    return _multiply(a, b, semiring, bool(return_indices), generator)  # type: ignore[no-any-return]
+    if generator is not None and not left.is_meta and generator.device.type != left.device.type:
+        raise ValueError(f"generator: expected one for {left.device.type}, got one for {generator.device.type}")
+    result = _multiply(left, right, semiring, bool(return_indices), generator, lower_a, lower_b)
+    if lower_a is None or lower_b is None:
+        return result
+    band = (a.lower + b.lower, a.upper + b.upper)
+    return (Banded(result[0], *band), Banded(result[1], *band)) if return_indices else Banded(result, *band)
+
+
+def _stored(name: str, operand: Any) -> tuple[Tensor, int | None]:
+    """An operand's tensor, and its `lower` if it is banded."""
+    tensor, lower = (operand.data, operand.lower) if isinstance(operand, Banded) else (operand, None)
+    check_float_tensor(name, tensor)
+    return float32_under_autocast(tensor), lower
 
 
 def _is_small_and_plain(a: Tensor, b: Tensor) -> bool:
@@ -104,23 +144,31 @@ def _allows_tf32(a: Tensor, semiring: str) -> bool:
 # Dynamo must not look inside: whether derivatives are wanted is only known once the transforms around this have run.
 @torch.compiler.allow_in_graph
 def _multiply(
-    a: Tensor, b: Tensor, semiring: str, return_indices: bool, generator: torch.Generator | None
+    a: Tensor,
+    b: Tensor,
+    semiring: str,
+    return_indices: bool,
+    generator: torch.Generator | None,
+    lower_a: int | None,
+    lower_b: int | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     tracked = is_tracked(a, b)
     # A captured graph may be differentiated later, and a draw cannot be made up then.
     needs_trace = return_indices or (semiring != "real" and (tracked or (semiring == "sample" and is_captured(a))))
     folded = None
     if not (a.dim() == 3 == b.dim() and a.shape[0] == b.shape[0] and a.stride(0) != 0 and b.stride(0) != 0):
-        folded = Folded(a, b, tracked or is_captured(a) or is_captured(b))
+        folded = Folded(a, b, tracked or is_captured(a) or is_captured(b), (lower_a is not None, lower_b is not None))
         a, b = folded.a, folded.b
     if not needs_trace:
-        out: Tensor = Product.call(a, b, semiring, _allows_tf32(a, semiring))
+        out: Tensor = Product.call(a, b, semiring, _allows_tf32(a, semiring), lower_a, lower_b)
         return folded.restore(out) if folded else out
 
     seeds = None
     if semiring == "sample":
         seeds = torch.randint(2**62, (a.shape[0], 1, 1), generator=generator, device=a.device)
-    traced = Traced(*TracedProduct.call(a, b, semiring, seeds, return_indices or semiring in SELECTIONS))
+    traced = Traced(
+        *TracedProduct.call(a, b, semiring, seeds, return_indices or semiring in SELECTIONS, lower_a, lower_b)
+    )
     out = folded.restore(traced.out) if folded else traced.out
     if not return_indices:
         return out

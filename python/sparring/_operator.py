@@ -34,6 +34,11 @@ def is_tracked(*arguments: object) -> bool:
     return False
 
 
+def _complete(op: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The dispatcher drops trailing arguments that have their default value, which here is always None."""
+    return (*arguments, *[None] * (len(op._schema.arguments) - len(arguments)))
+
+
 def add(left: MaybeTensor, right: MaybeTensor) -> MaybeTensor:
     """A sum in which None is zero."""
     return right if left is None else left if right is None else left + right
@@ -133,8 +138,11 @@ class Operator:
             jvp=jvp,
             vmap=lambda info, in_dims, *arguments: cls.vmap(cls.call, info.batch_size, in_dims, *arguments),
         )
-        torch.library.register_fake(cls.op, cls.fake)
+        torch.library.register_fake(cls.op, lambda *arguments: cls.fake(*_complete(cls.op, arguments)))
         torch.library.register_autograd(cls.op, backward, setup_context=setup_context)
         torch.library.register_vmap(
-            cls.op, lambda info, in_dims, *arguments: cls.vmap(cls.op, info.batch_size, in_dims, *arguments)
+            cls.op,
+            lambda info, in_dims, *arguments: cls.vmap(
+                cls.op, info.batch_size, _complete(cls.op, in_dims), *_complete(cls.op, arguments)
+            ),
         )

@@ -1,4 +1,7 @@
-"""The rules of the operators in src/torch/matmul.cpp. Operands are [batch, M, K] and [batch, K, N]."""
+"""The rules of the operators in src/torch/matmul.cpp. Operands are [batch, M, K] and [batch, K, N].
+
+Every operator's last two arguments are the `lower` of a and of b, or None for a dense operand. A band is passed as stored.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparring._banded import slot_columns
 from sparring._native import ops
 from sparring._operator import Call, MaybeTensor, Operator, add
 
 SELECTIONS = ("max_plus", "min_plus", "max_times")
+Lowers = Sequence[int | None]
 
 
 class Traced(NamedTuple):
@@ -25,6 +30,16 @@ class Traced(NamedTuple):
 
 def _trace_dtype(a: Tensor) -> torch.dtype:
     return torch.promote_types(a.dtype, torch.float32)
+
+
+def _result_width(a: Tensor, b: Tensor, lowers: Lowers) -> int:
+    if lowers[1] is None:
+        return b.shape[2]
+    return b.shape[1] if lowers[0] is None else a.shape[2] + b.shape[2] - 1
+
+
+def _is_dense(lowers: Lowers) -> bool:
+    return lowers[0] is None and lowers[1] is None
 
 
 def _fake_output(wanted: bool, a: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -59,35 +74,35 @@ class Product(Operator):
     def fake(*arguments: Any) -> Any:
         a, b = arguments[:2]
         if a.dim() == 3 == b.dim() and a.shape[0] == b.shape[0]:
-            return _fake_output(True, a, a.shape[1], b.shape[2], a.dtype)
+            return _fake_output(True, a, a.shape[1], _result_width(a, b, arguments[-2:]), a.dtype)
         return a.new_empty(torch.matmul(a, b).shape)
 
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
-        ctx.semiring, ctx.allow_tf32 = inputs[2:]
+        ctx.semiring, ctx.allow_tf32, *ctx.lowers = inputs[2:]
         return inputs[:2]
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], *grads: Any) -> Sequence[MaybeTensor]:
         (a, b), (grad,) = kept, grads
-        wanted = ctx.needs_input_grad[:2]
+        if ctx.semiring == "real" and not _is_dense(ctx.lowers):
+            return _gradients(ctx, (a, b, None, None, None), grad)
         if ctx.semiring == "real":
             return [
-                Product.call(*pair, "real", ctx.allow_tf32) if flag else None
-                for pair, flag in zip([(grad, b.mT), (a.mT, grad)], wanted, strict=True)
+                Product.call(*pair, "real", ctx.allow_tf32, None, None) if flag else None
+                for pair, flag in zip([(grad, b.mT), (a.mT, grad)], ctx.needs_input_grad[:2], strict=True)
             ]
-        return _gradients(ctx.semiring, _late_trace(a, b, ctx.semiring), grad, wanted)
+        return _gradients(ctx, _late_trace(ctx, a, b), grad)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:
         if ctx.semiring != "real":
-            return TracedProduct.jvp(ctx, _late_trace(kept[0], kept[1], ctx.semiring), *tangents)[0]
-        pairs = [(tangents[0], kept[1]), (kept[0], tangents[1])]
-        return add(*(None if x is None or y is None else Product.call(x, y, "real", ctx.allow_tf32) for x, y in pairs))
+            return TracedProduct.jvp(ctx, _late_trace(ctx, *kept), *tangents)[0]
+        return _real_change(kept, tangents, ctx.allow_tf32, ctx.lowers)
 
     @classmethod
     def vmap(cls, call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        rule = _fold_mapped_axis if None in in_dims[:2] else super().vmap
+        rule = _fold_mapped_axis if None in in_dims[:2] and _is_dense(arguments[-2:]) else super().vmap
         return rule(call, size, in_dims, *arguments)
 
 
@@ -95,17 +110,27 @@ def _kept_trace(a: Tensor, b: Tensor, seeds: MaybeTensor, with_indices: bool, tr
     return a, b, *traced[1:5], traced.indices if with_indices else None, seeds
 
 
-def _late_trace(a: Tensor, b: Tensor, semiring: str) -> Sequence[MaybeTensor]:
-    with_indices = semiring in SELECTIONS
-    return _kept_trace(a, b, None, with_indices, Traced(*TracedProduct.call(a, b, semiring, None, with_indices)))
+def _real_change(
+    operands: Sequence[Tensor], directions: Sequence[MaybeTensor], allow_tf32: bool, lowers: Lowers
+) -> Any:
+    """The derivative of a real product along these changes to a and b."""
+    pairs = [(directions[0], operands[1]), (operands[0], directions[1])]
+    return add(*(None if x is None or y is None else Product.call(x, y, "real", allow_tf32, *lowers) for x, y in pairs))
 
 
-def _gradients(semiring: str, kept: Sequence[Any], grad: Tensor, wanted: Sequence[bool]) -> Sequence[MaybeTensor]:
+def _late_trace(ctx: Any, a: Tensor, b: Tensor) -> Sequence[MaybeTensor]:
+    with_indices = ctx.semiring in SELECTIONS
+    traced = Traced(*TracedProduct.call(a, b, ctx.semiring, None, with_indices, *ctx.lowers))
+    return _kept_trace(a, b, None, with_indices, traced)
+
+
+def _gradients(ctx: Any, kept: Sequence[Any], grad: Tensor) -> Sequence[MaybeTensor]:
     a, b, value, *record, indices, seeds = kept
-    if semiring == "log":
-        return _marginals((a, b, value), record, (None, None, grad), (*wanted, False))[:2]
+    wanted = ctx.needs_input_grad[:2]
+    if ctx.semiring == "log":
+        return _marginals(ctx, (a, b, value), record, (None, None, grad), (*wanted, False))[:2]
     deterministic = torch.are_deterministic_algorithms_enabled()
-    results = RouteGradient.call(a, b, grad, value, indices, seeds, semiring, *wanted, deterministic)
+    results = PlainGradient.call(a, b, grad, value, indices, seeds, ctx.semiring, *wanted, deterministic, *ctx.lowers)
     return [result if flag else None for result, flag in zip(results, wanted, strict=True)]
 
 
@@ -116,63 +141,74 @@ class TracedProduct(Operator):
 
     @staticmethod
     def fake(*arguments: Any) -> Any:
-        a, b, semiring, _, with_indices = arguments
-        rows, columns, log, dtype = a.shape[1], b.shape[2], semiring == "log", _trace_dtype(a)
+        a, b, semiring, _, with_indices, *lowers = arguments
+        rows, columns, log, dtype = a.shape[1], _result_width(a, b, lowers), semiring == "log", _trace_dtype(a)
         return (
             _fake_output(True, a, rows, columns, a.dtype),
             _fake_output(True, a, rows, columns, dtype),
             _fake_output(log, a, rows, columns, dtype),
-            _fake_output(log, a, rows, 1, dtype),
-            _fake_output(log, a, 1, columns, dtype),
+            _fake_output(log and _is_dense(lowers), a, rows, 1, dtype),
+            _fake_output(log and _is_dense(lowers), a, 1, columns, dtype),
             _fake_output(with_indices, a, rows, columns, torch.int64),
         )
 
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
-        a, b, ctx.semiring, seeds, with_indices = inputs
+        a, b, ctx.semiring, seeds, with_indices, *ctx.lowers = inputs
         ctx.mark_non_differentiable(*outputs[2 if ctx.semiring == "log" else 1 :])
         return _kept_trace(a, b, seeds, with_indices, Traced(*outputs))
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], *grads: Any) -> Sequence[MaybeTensor]:
         grad = add(*grads[:2]) if ctx.semiring == "log" else grads[0]
-        return () if grad is None else _gradients(ctx.semiring, kept, grad, ctx.needs_input_grad[:2])
+        return () if grad is None else _gradients(ctx, kept, grad)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:
         a, b, value, *record, indices, seeds = kept
         if ctx.semiring != "log":
-            return _Route(a, b, value, indices, seeds, ctx.semiring).change(*tangents[:2]), *[None] * 5
+            return _Route(ctx, a, b, value, indices, seeds).change(*tangents[:2]), *[None] * 5
         total = torch.zeros_like(value)
         for side in (0, 1):
             if tangents[side] is not None:
                 factors = _replaced((None, None, None), side, tangents[side])
-                total = total + _marginals((a, b, value), record, factors, (False, False, True))[2]
+                total = total + _marginals(ctx, (a, b, value), record, factors, (False, False, True))[2]
         return total.to(a.dtype, copy=True), total, *[None] * 4
 
     @classmethod
     def vmap(cls, call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
         # Each product has its own seed, so samples cannot be folded together.
-        rule = _fold_mapped_axis if None in in_dims[:2] and arguments[3] is None else super().vmap
+        foldable = None in in_dims[:2] and arguments[3] is None and _is_dense(arguments[-2:])
+        rule = _fold_mapped_axis if foldable else super().vmap
         return rule(call, size, in_dims, *arguments)
 
 
 class _Route:
     """The term that each output passes its derivatives through."""
 
-    def __init__(
-        self, a: Tensor, b: Tensor, value: Tensor, indices: MaybeTensor, seeds: MaybeTensor, semiring: str
-    ) -> None:
+    def __init__(self, ctx: Any, a: Tensor, b: Tensor, value: Tensor, indices: MaybeTensor, seeds: MaybeTensor) -> None:
         if indices is None:
-            indices = Traced(*TracedProduct.call(a.detach(), b.detach(), semiring, seeds, True)).indices
-        self.operands, self.multiplies = (a, b), semiring == "max_times"
-        self.live, self.indices = (indices >= 0) & ~value.isinf(), indices.clamp(min=0)
+            indices = Traced(
+                *TracedProduct.call(a.detach(), b.detach(), ctx.semiring, seeds, True, *ctx.lowers)
+            ).indices
+        self.operands, self.multiplies = (a, b), ctx.semiring == "max_times"
+        self.live = (indices >= 0) & ~value.isinf()
+
+        lower_a, lower_b = ctx.lowers
+        height, width = indices.shape[1:]
+        rows, columns = torch.arange(height, device=a.device)[:, None], torch.arange(width, device=a.device)
+        if lower_a is not None and lower_b is not None:
+            columns = slot_columns(height, lower_a + lower_b, width, a.device)
+        in_a = rows * a.shape[2] + (indices if lower_a is None else indices - rows + lower_a)
+        in_b = indices * b.shape[2] + (columns if lower_b is None else columns - indices + lower_b)
+        self.places = [torch.where(self.live, place, 0).flatten(1) for place in (in_a, in_b)]
 
     def take(self, side: int, source: Tensor) -> Tensor:
-        """Each output's entry of an array that is shaped like operand `side`."""
+        """Each output's entry of an array that is stored like operand `side`."""
         if source.numel() == 0:
             return torch.zeros_like(self.live, dtype=source.dtype)
-        return torch.where(self.live, source.gather(2 - side, self.indices), 0)
+        taken = source.reshape(source.shape[0], -1).gather(1, self.places[side])
+        return torch.where(self.live, taken.view(self.live.shape), 0)
 
     def change(self, *directions: MaybeTensor) -> Tensor:
         """The derivative of each output along these changes to a and b."""
@@ -184,19 +220,20 @@ class _Route:
         return total
 
 
-class RouteGradient(Operator):
-    """The gradient of a selection or a sample. It is linear in `grad`, and for "max_times" in the operands."""
+class PlainGradient(Operator):
+    """The gradient of any product but "log". It is linear in `grad`, and in the operands if terms are products."""
 
-    op = ops.route_gradient.default
+    op = ops.plain_gradient.default
 
     @staticmethod
     def fake(*arguments: Any) -> Any:
-        a, b, *_, want_a, want_b, _ = arguments
+        (a, b), (want_a, want_b) = arguments[:2], arguments[7:9]
         return tuple(_fake_output(flag, a, x.shape[1], x.shape[2], a.dtype) for x, flag in [(a, want_a), (b, want_b)])
 
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
-        ctx.semiring, *ctx.wanted, ctx.deterministic = inputs[6:]
+        ctx.semiring, *ctx.wanted, ctx.deterministic = inputs[6:10]
+        ctx.lowers = inputs[10:]
         ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, ctx.wanted, strict=True) if not flag))
         return inputs[:6]
 
@@ -204,7 +241,7 @@ class RouteGradient(Operator):
     def _again(ctx: Any, kept: Sequence[Any], replacements: Sequence[MaybeTensor], wanted: Sequence[bool]) -> Any:
         """The operator with other values for a, b and grad. A None among them is zero."""
         leading = [torch.zeros_like(old) if new is None else new for old, new in zip(kept, replacements, strict=False)]
-        results = RouteGradient.call(*leading, *kept[3:], ctx.semiring, *wanted, ctx.deterministic)
+        results = PlainGradient.call(*leading, *kept[3:], ctx.semiring, *wanted, ctx.deterministic, *ctx.lowers)
         return [result if flag else None for result, flag in zip(results, wanted, strict=True)]
 
     @staticmethod
@@ -212,18 +249,20 @@ class RouteGradient(Operator):
         a, b, grad, value, indices, seeds = kept
         directions = [direction if flag else None for direction, flag in zip(grads, ctx.wanted, strict=True)]
         to_operands = [None, None]
-        if ctx.semiring == "max_times":
-            to_operands = RouteGradient._again(ctx, kept, (*directions, grad), ctx.needs_input_grad[:2])
+        if ctx.semiring in ("max_times", "real"):
+            to_operands = PlainGradient._again(ctx, kept, (*directions, grad), ctx.needs_input_grad[:2])
         if not ctx.needs_input_grad[2]:
             return to_operands
-        return *to_operands, _Route(a, b, value, indices, seeds, ctx.semiring).change(*directions)
+        if ctx.semiring == "real":
+            return *to_operands, _real_change((a, b), directions, False, ctx.lowers)
+        return *to_operands, _Route(ctx, a, b, value, indices, seeds).change(*directions)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:
         a, b, grad = kept[:3]
-        total = RouteGradient._again(ctx, kept, (a, b, tangents[2]), ctx.wanted)
-        if ctx.semiring == "max_times":
-            total = map(add, total, RouteGradient._again(ctx, kept, (*tangents[:2], grad), ctx.wanted))
+        total = PlainGradient._again(ctx, kept, (a, b, tangents[2]), ctx.wanted)
+        if ctx.semiring in ("max_times", "real"):
+            total = map(add, total, PlainGradient._again(ctx, kept, (*tangents[:2], grad), ctx.wanted))
         return tuple(total)
 
 
@@ -241,9 +280,9 @@ def _times(value: Tensor, factor: MaybeTensor) -> Tensor:
 
 
 def _marginals(
-    scores: Sequence[Tensor], record: Sequence[Tensor], factors: Sequence[MaybeTensor], wanted: Sequence[bool]
+    ctx: Any, scores: Sequence[Tensor], record: Sequence[Tensor], factors: Sequence[MaybeTensor], wanted: Sequence[bool]
 ) -> list[Any]:
-    results = LogMarginals.call(*scores, *factors, *record, *wanted)
+    results = LogMarginals.call(*scores, *factors, *record, *wanted, *ctx.lowers)
     return [result if flag else None for result, flag in zip(results, wanted, strict=True)]
 
 
@@ -259,12 +298,12 @@ class LogMarginals(Operator):
     def fake(*arguments: Any) -> Any:
         return tuple(
             _fake_output(flag, score, score.shape[1], score.shape[2], score.dtype)
-            for score, flag in zip(arguments[:3], arguments[9:], strict=True)
+            for score, flag in zip(arguments[:3], arguments[9:12], strict=True)
         )
 
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
-        ctx.wanted = inputs[9:]
+        ctx.wanted, ctx.lowers = inputs[9:12], inputs[12:]
         ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, ctx.wanted, strict=True) if not flag))
         return *inputs[:9], *outputs
 
@@ -279,7 +318,7 @@ class LogMarginals(Operator):
                 continue
             wanted = [other != side and (needs_score[other] or needs_factor[other]) for other in _SIDES]
             if any(wanted):
-                sums = _marginals(scores, record, _replaced(factors, side, grads[side]), wanted)
+                sums = _marginals(ctx, scores, record, _replaced(factors, side, grads[side]), wanted)
                 to_factors = list(map(add, to_factors, sums))
             if needs_score[side]:
                 to_scores[side] = grads[side] * results[side]
@@ -302,5 +341,7 @@ class LogMarginals(Operator):
                     totals[side] = totals[side] + signed * results[side]
             wanted = [flag and other != side for other, flag in enumerate(ctx.wanted)]
             if change is not None and any(wanted):
-                totals = list(map(add, totals, _marginals(scores, record, _replaced(factors, side, change), wanted)))
+                totals = list(
+                    map(add, totals, _marginals(ctx, scores, record, _replaced(factors, side, change), wanted))
+                )
         return tuple(totals)

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "core/problems.h"
+#include "core/bands.h"
 #include "sparring/matmul.h"
 
 namespace sparring {
@@ -16,7 +16,13 @@ struct SemiringKernels {
   void (*select)(const Call&, Semiring, const Product<T>&);
   void (*draw)(const Call&, const Draws<T>&);
   void (*marginals)(const Call&, const Marginals<T>&);
-  void (*scatter)(const Call&, Semiring, const Scatter<T>&);
+  void (*scatter)(const Call&, Semiring, const Scatter<T>&, const Bands&);
+
+  // The same jobs where an operand is banded, on unfolded views. Every log output is recorded as direct, and the
+  // indices of a draw start as -1.
+  void (*band_product)(const Call&, Semiring, const Product<T>&, const Bands&);
+  void (*band_draw)(const Call&, const Draws<T>&, const Bands&);
+  void (*band_marginals)(const Call&, const Marginals<T>&, const Bands&);
 };
 
 struct Backend {
@@ -26,6 +32,7 @@ struct Backend {
   std::shared_ptr<void> (*allocate)(const Call&, size_t bytes);
 
   void (*fill)(const Call&, const AnyMatrices& target, double value);
+  void (*fill_corners)(const Call&, const Corners&, double value);
   // Copies within one dtype, or between a half type and float32.
   void (*copy)(const Call&, const AnyMatrices& source, const AnyMatrices& target);
   void (*narrow)(const Call&, const Narrowing&);

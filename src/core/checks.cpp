@@ -1,5 +1,6 @@
 #include "core/checks.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace sparring {
@@ -44,6 +45,22 @@ AnyMatrices matrices_of(const char* argument, const View& view) {
   return {layout, view.data, view.dtype};
 }
 
+Diagonals diagonals_of(const char* argument, const std::optional<Band>& band, const Layout& stored) {
+  if (!band) return {};
+  constexpr int64_t kFurthest = int64_t{1} << 40;
+  const std::string sides = "lower " + std::to_string(band->lower) + " and upper " + std::to_string(band->upper);
+  if (std::min(band->lower, band->upper) < -kFurthest || std::max(band->lower, band->upper) > kFurthest ||
+      band->lower + band->upper < 0) {
+    reject(argument, "a band whose lower and upper are within 2^40 and add up to 0 or more", sides);
+  }
+  const Diagonals diagonals{band->lower, band->upper};
+  if (stored.columns != diagonals.width()) {
+    reject(argument, "a width of " + std::to_string(diagonals.width()) + " for " + sides,
+           std::to_string(stored.columns));
+  }
+  return diagonals;
+}
+
 void check_device(const char* argument, const View& view, Device device) {
   if (view.device != device) reject(argument, "a's device, " + describe(device), describe(view.device));
 }
@@ -54,14 +71,15 @@ void reject(const char* argument, const std::string& expected, const std::string
   throw std::invalid_argument(std::string(argument) + ": expected " + expected + ", got " + got);
 }
 
-Operands::Operands(const View& a_view, const View& b_view)
+Operands::Operands(const Operand& a_view, const Operand& b_view)
     : device(a_view.device), a(matrices_of("a", a_view)), b(matrices_of("b", b_view)) {
   if (a.dtype == DType::int64) reject("a", "float32, float64, float16 or bfloat16", describe(a.dtype));
   if (b.dtype != a.dtype) reject("b", "a's dtype, " + describe(a.dtype), describe(b.dtype));
   check_device("b", b_view, device);
-  if (b.rows != a.columns) {
-    reject("b", std::to_string(a.columns) + " rows, one for each column of a", std::to_string(b.rows));
-  }
+  bands = {diagonals_of("a", a_view.band, a), diagonals_of("b", b_view.band, b), {}};
+  if (a_view.band && b_view.band) bands.out = {bands.a.lower + bands.b.lower, bands.a.upper + bands.b.upper};
+  const int64_t depth = a_view.band ? a.rows : a.columns;
+  if (b.rows != depth) reject("b", std::to_string(depth) + " rows, one for each column of a", std::to_string(b.rows));
   if (a.batch != b.batch && a.batch != 1 && b.batch != 1) {
     reject("b", "a batch of 1 or " + std::to_string(a.batch), std::to_string(b.batch));
   }

@@ -4,7 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "core/matrices.h"
+#include "core/bands.h"
+#include "sparring/matmul.h"
 
 namespace sparring {
 
@@ -16,9 +17,12 @@ class Operands {
   enum class Use { read, write };
   enum class Type { operand, compute, operand_or_compute, index };
 
-  Operands(const View& a_view, const View& b_view);
+  Operands(const Operand& a_view, const Operand& b_view);
 
-  [[nodiscard]] Shape out_shape() const { return {a.batch, a.rows, b.columns}; }
+  // As stored.
+  [[nodiscard]] Shape out_shape() const {
+    return {a.batch, a.rows, bands.out.is_banded() ? bands.out.width() : bands.b.is_banded() ? b.rows : b.columns};
+  }
 
   // Products and their gradients stay within 10 times the bytes of the operands and the result. The wide copies of half
   // types use most of that.
@@ -35,6 +39,7 @@ class Operands {
   Device device;
   AnyMatrices a;
   AnyMatrices b;
+  Bands bands;
 };
 
 }  // namespace sparring

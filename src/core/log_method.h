@@ -112,8 +112,8 @@ struct LogResult {
   // For a product whose outputs are all direct: nothing else writes its recorded shifts.
   SPARRING_INLINE void store_unshifted(const Product<T>& product, int64_t matrix, int64_t row, int64_t column) const {
     store(product, matrix, row, column);
-    if (product.record.sum && column == 0) product.record.row_shift(matrix, row, 0) = 0;
-    if (product.record.sum && row == 0) product.record.column_shift(matrix, 0, column) = 0;
+    if (product.record.row_shift && column == 0) product.record.row_shift(matrix, row, 0) = 0;
+    if (product.record.column_shift && row == 0) product.record.column_shift(matrix, 0, column) = 0;
   }
 };
 

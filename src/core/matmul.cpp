@@ -29,20 +29,22 @@ struct CheckedTrace {
     const Shape shape = operands.out_shape();
     const auto take = [&](const char* argument, const std::optional<View>& view, bool allowed, bool required,
                           Shape expected, Type type, Use how) {
-      if (view && !allowed) reject(argument, "nothing for the semiring " + name, "an array");
+      if (view && !allowed) reject(argument, "nothing for this " + name + " product", "an array");
       if (!view && allowed && required) reject(argument, "an array for the semiring " + name, "nothing");
       return operands.check(argument, view, expected, type, how);
     };
     const bool log = semiring == Semiring::log;
+    const bool has_shifts = log && !operands.bands.any();
     const bool real = semiring == Semiring::real;
     const bool sample = semiring == Semiring::sample;
     const bool reading = use == Use::read;
     const bool whole = reading || trace.value || trace.sum || trace.row_shift || trace.column_shift;
     value = take("trace.value", trace.value, !real, whole, shape, Type::compute, use);
     sum = take("trace.sum", trace.sum, log, whole, shape, Type::compute, use);
-    row_shift = take("trace.row_shift", trace.row_shift, log, whole, {shape.batch, shape.rows, 1}, Type::compute, use);
-    column_shift =
-        take("trace.column_shift", trace.column_shift, log, whole, {shape.batch, 1, shape.columns}, Type::compute, use);
+    row_shift =
+        take("trace.row_shift", trace.row_shift, has_shifts, whole, {shape.batch, shape.rows, 1}, Type::compute, use);
+    column_shift = take("trace.column_shift", trace.column_shift, has_shifts, whole, {shape.batch, 1, shape.columns},
+                        Type::compute, use);
     indices = take("trace.indices", trace.indices, !log && !real, reading && !sample, shape, Type::index, use);
     seeds = take("trace.seeds", trace.seeds, sample, reading != trace.indices.has_value(), {shape.batch, 1, 1},
                  Type::index, Use::read);
@@ -81,6 +83,14 @@ void fill(const Call& call, std::initializer_list<AnyMatrices> targets, double v
   }
 }
 
+// Band kernels write only what is inside the matrix.
+void fill_corners(const Call& call, Diagonals band, std::initializer_list<AnyMatrices> targets, double value) {
+  for (const AnyMatrices& target : targets) {
+    const Corners corners{target, band};
+    if (target && band.is_banded() && corners.shape().count() > 0) call.backend.fill_corners(call, corners, value);
+  }
+}
+
 bool has_terms(const Operands& operands) { return operands.a.count() > 0 && operands.b.count() > 0; }
 
 // If the whole batch shares b, makes the matrices of a and of the result one tall matrix each, where strides allow.
@@ -112,6 +122,37 @@ void real_product(const Call& call, const AnyMatrices& a, const AnyMatrices& b, 
 }
 
 template <class T>
+void draw(const Call& call, const Draws<T>& draws, const Bands& bands) {
+  const auto& kernels = call.backend.kernels<T>();
+  if (!bands.any()) return kernels.draw(call, draws);
+  fill(call, {draws.indices}, -1);
+  kernels.band_draw(call, bands.unfold(draws), bands);
+}
+
+// `left` and `right` are unfolded, and `out` is as stored.
+template <class T>
+void real_band_product(const Call& call, const Matrices<const T>& left, const Matrices<const T>& right,
+                       const AnyMatrices& out, const Bands& bands) {
+  if (!out) return;
+  const WideResult<T> result(call, out);
+  call.backend.kernels<T>().band_product(call, Semiring::real, {left, right, bands.out.unfold(result.get()), {}, {}},
+                                         bands);
+  fill_corners(call, bands.out, {result.get()}, 0);
+  result.finish();
+}
+
+template <class T>
+void real_band_backward(const Call& call, const Operands& operands, const AnyMatrices& grad_out,
+                        const AnyMatrices& grad_a, const AnyMatrices& grad_b) {
+  const Bands& bands = operands.bands;
+  const auto a = call.widened<T>(operands.a);
+  const auto b = call.widened<T>(operands.b);
+  const auto grad = call.widened<T>(grad_out);
+  real_band_product<T>(call, bands.out.unfold(grad), bands.b.unfold(b).transposed(), grad_a, bands.toward_a());
+  real_band_product<T>(call, bands.a.unfold(a).transposed(), bands.out.unfold(grad), grad_b, bands.toward_b());
+}
+
+template <class T>
 void semiring_product(const Call& call, Semiring semiring, const Operands& operands, const AnyMatrices& out,
                       const CheckedTrace& trace) {
   const auto& kernels = call.backend.kernels<T>();
@@ -125,12 +166,20 @@ void semiring_product(const Call& call, Semiring semiring, const Operands& opera
   const WideResult<T> wide(call, rounds && trace.value ? trace.value : out);
   if (rounds) record.value = {};
 
-  if (is_logarithmic(semiring)) {
-    kernels.log(call, {a, b, wide.get(), record, {}});
-    if (indices) kernels.draw(call, {a, b, wide.get(), trace.seeds.as<const int64_t>(), {}, indices});
+  const Bands& bands = operands.bands;
+  const bool draws = semiring == Semiring::sample && indices;
+  const Product<T> product{a, b, wide.get(), record, draws ? Matrices<int64_t>() : indices};
+  if (bands.any()) {
+    kernels.band_product(call, semiring, bands.unfold(product), bands);
+    fill_corners(call, bands.out, {wide.get(), record.value}, empty_value(semiring));
+    fill_corners(call, bands.out, {record.sum}, 0);
+    fill_corners(call, bands.out, {product.indices}, -1);
+  } else if (is_logarithmic(semiring)) {
+    kernels.log(call, product);
   } else {
-    kernels.select(call, semiring, {a, b, wide.get(), record, indices});
+    kernels.select(call, semiring, product);
   }
+  if (draws) draw<T>(call, {a, b, wide.get(), trace.seeds.as<const int64_t>(), {}, indices}, bands);
   if constexpr (std::is_same_v<T, float>) {
     const auto empty = static_cast<float>(empty_value(semiring));
     if (rounds) call.backend.narrow(call, {wide.get(), out, trace.record<T>(), indices, empty});
@@ -154,13 +203,14 @@ void selection_backward(const Call& call, Semiring semiring, const Operands& ope
     indices = call.scratch<int64_t>(operands.out_shape());
     // Widening a half gradient just to find its zeros would take more memory than drawing everything.
     const auto demand = grad_out.dtype == kDTypeOf<T> ? grad_out.as<const T>() : Matrices<const T>();
-    kernels.draw(call, {a, b, value, trace.seeds.as<const int64_t>(), demand, indices});
+    draw<T>(call, {a, b, value, trace.seeds.as<const int64_t>(), demand, indices}, operands.bands);
   }
 
   const WideResult<T> to_a(call, grad_a);
   const WideResult<T> to_b(call, grad_b);
   fill(call, {to_a.get(), to_b.get()}, 0);
-  kernels.scatter(call, rule, {a, b, value, indices, grad_out, to_a.get(), to_b.get()});
+  const Scatter<T> scatter{a, b, value, indices, grad_out, to_a.get(), to_b.get()};
+  kernels.scatter(call, rule, operands.bands.unfold(scatter), operands.bands);
   to_a.finish();
   to_b.finish();
 }
@@ -174,9 +224,18 @@ void marginals(const Call& call, const Operands& operands, const CheckedTrace& t
   const WideResult<T> to_a(call, results[0]);
   const WideResult<T> to_b(call, results[1]);
   const WideResult<T> to_out(call, results[2]);
-  call.backend.kernels<T>().marginals(
-      call, {call.widened<T>(operands.a), call.widened<T>(operands.b), trace.record<T>(), call.widened<T>(factors[0]),
-             call.widened<T>(factors[1]), factors[2], to_a.get(), to_b.get(), to_out.get()});
+  const Bands& bands = operands.bands;
+  const auto run = [&](const Marginals<T>& problem) {
+    const auto& kernels = call.backend.kernels<T>();
+    bands.any() ? kernels.band_marginals(call, bands.unfold(problem), bands) : kernels.marginals(call, problem);
+  };
+  // Band kernels read the result's factor as T.
+  run({call.widened<T>(operands.a), call.widened<T>(operands.b), trace.record<T>(), call.widened<T>(factors[0]),
+       call.widened<T>(factors[1]), bands.any() ? AnyMatrices(call.widened<T>(factors[2])) : factors[2], to_a.get(),
+       to_b.get(), to_out.get()});
+  fill_corners(call, bands.a, {to_a.get()}, 0);
+  fill_corners(call, bands.b, {to_b.get()}, 0);
+  fill_corners(call, bands.out, {to_out.get()}, 0);
   to_a.finish();
   to_b.finish();
   to_out.finish();
@@ -193,7 +252,7 @@ Semiring semiring_named(std::string_view name) {
   reject("semiring", "one of " + names, "'" + std::string(name) + "'");
 }
 
-void matmul(const Context& context, Semiring semiring, const View& a, const View& b, const View& out,
+void matmul(const Context& context, Semiring semiring, const Operand& a, const Operand& b, const View& out,
             const Trace& trace) {
   Operands operands(a, b);
   AnyMatrices result = operands.check("out", out, operands.out_shape(), Type::operand, Use::write);
@@ -205,12 +264,14 @@ void matmul(const Context& context, Semiring semiring, const View& a, const View
     fill(call, {checked.sum, checked.row_shift, checked.column_shift}, 0);
     return fill(call, {checked.indices}, -1);
   }
-  if (!checked.value && !checked.indices) stack_either_batch(operands.a, operands.b, result);
-  if (semiring == Semiring::real) return real_product(call, operands.a, operands.b, result);
+  if (!operands.bands.any()) {
+    if (!checked.value && !checked.indices) stack_either_batch(operands.a, operands.b, result);
+    if (semiring == Semiring::real) return real_product(call, operands.a, operands.b, result);
+  }
   with_compute_type(a.dtype, [&]<class T>(T) { semiring_product<T>(call, semiring, operands, result, checked); });
 }
 
-void matmul_backward(const Context& context, Semiring semiring, const View& a, const View& b, const Trace& trace,
+void matmul_backward(const Context& context, Semiring semiring, const Operand& a, const Operand& b, const Trace& trace,
                      const View& grad_out, const std::optional<View>& grad_a, const std::optional<View>& grad_b) {
   const Operands operands(a, b);
   const CheckedTrace checked(operands, semiring, trace, Use::read);
@@ -221,18 +282,19 @@ void matmul_backward(const Context& context, Semiring semiring, const View& a, c
 
   if (!has_terms(operands)) {
     fill(call, {to_a, to_b}, 0);
-  } else if (semiring == Semiring::real) {
+  } else if (semiring == Semiring::real && !operands.bands.any()) {
     if (to_a) real_product(call, grad, operands.b.transposed(), to_a);
     if (to_b) real_product(call, operands.a.transposed(), grad, to_b);
   } else {
     with_compute_type(a.dtype, [&]<class T>(T) {
       if (semiring == Semiring::log) return marginals<T>(call, operands, checked, {{{}, {}, grad}}, {to_a, to_b, {}});
+      if (semiring == Semiring::real) return real_band_backward<T>(call, operands, grad, to_a, to_b);
       selection_backward<T>(call, semiring, operands, checked, grad, to_a, to_b);
     });
   }
 }
 
-void log_marginals(const Context& context, const View& a, const View& b, const Trace& trace, const Sides& factors,
+void log_marginals(const Context& context, const Operand& a, const Operand& b, const Trace& trace, const Sides& factors,
                    const Sides& results) {
   const Operands operands(a, b);
   const CheckedTrace checked(operands, Semiring::log, trace, Use::read);

@@ -89,19 +89,15 @@ struct Scatter {
   Matrices<T> grad_a;
   Matrices<T> grad_b;
 
-  // The term that gets this output's gradient, or -1. Indices come from the caller, so they are checked.
-  [[nodiscard]] SPARRING_INLINE int64_t route(int64_t matrix, int64_t row, int64_t column) const {
+  // Calls add(element, amount) for each of the gradients that this output reaches. Indices come from the caller, so one
+  // outside the output's terms, from `first` to before `end`, is passed over.
+  template <class S, class Add>
+  SPARRING_INLINE void pass_on(int64_t matrix, int64_t row, int64_t column, int64_t first, int64_t end,
+                               const Add& add) const {
+    const T grad = grad_out.load<T>(matrix, row, column);
     const int64_t k = indices(matrix, row, column);
     const bool infinite = is_infinite(value(matrix, row, column));
-    return k >= a.columns || infinite ? -1 : k;
-  }
-
-  // Calls add(element, amount) for each of the gradients that this output reaches.
-  template <class S, class Add>
-  SPARRING_INLINE void pass_on(int64_t matrix, int64_t row, int64_t column, const Add& add) const {
-    const T grad = grad_out.load<T>(matrix, row, column);
-    const int64_t k = route(matrix, row, column);
-    if (k < 0 || grad == 0) return;
+    if (k < first || k >= end || infinite || grad == 0) return;
     const T left = S::kSlopeVaries ? a(matrix, row, k) : 0;
     const T right = S::kSlopeVaries ? b(matrix, k, column) : 0;
     if (grad_a) add(grad_a(matrix, row, k), grad * S::slope(left, right));

@@ -20,6 +20,10 @@ struct Maximum {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
     return x;
   }
+  template <class T>
+  __device__ static T pick_ignoring_nan(T x, T y) {
+    return std::fmax(x, y);
+  }
 #endif
 };
 
@@ -34,6 +38,10 @@ struct Minimum {
   __device__ static float pick(float x, float y) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
     return x;
+  }
+  template <class T>
+  __device__ static T pick_ignoring_nan(T x, T y) {
+    return std::fmin(x, y);
   }
 #endif
 };
@@ -52,7 +60,7 @@ struct Plus {
     return 1;
   }
   // Whether an operand of +inf (bit 0) or -inf (bit 1) on one side can make a NaN term, given the other side's bits.
-  static bool infinities_clash(unsigned left, unsigned right) {
+  SPARRING_INLINE static bool infinities_clash(unsigned left, unsigned right) {
     return ((left & (right >> 1)) | (right & (left >> 1))) != 0;
   }
 };
@@ -68,7 +76,7 @@ struct Times {
   SPARRING_INLINE static T slope(T /*own*/, T other) {
     return other;
   }
-  static bool infinities_clash(unsigned left, unsigned right) { return (left | right) != 0; }
+  SPARRING_INLINE static bool infinities_clash(unsigned left, unsigned right) { return (left | right) != 0; }
 };
 
 // `times` must commute: kernels swap the operands when the transposed product suits them better.

@@ -11,7 +11,8 @@ std::shared_ptr<void> allocate(const Call& /*call*/, size_t bytes) {
 }
 
 template <class T>
-constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>, marginals<T>, scatter<T>};
+constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>,      marginals<T>,
+                                      scatter<T>,     band_product<T>,   band_draw<T>, band_marginals<T>};
 
 }  // namespace
 
@@ -21,6 +22,7 @@ const Backend& backend() {
       .swap_device = [](int device_index) { return device_index; },
       .allocate = allocate,
       .fill = fill,
+      .fill_corners = fill_corners,
       .copy = copy,
       .narrow = narrow,
       .gemm = gemm,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/log_method.h"
+#include "core/random.h"
 #include "core/semirings.h"
 #include "cpu/nest.h"
 #include "cpu/simd_math.h"
@@ -44,6 +45,39 @@ struct LogSums {
     const Ints<T> finite = is_finite<T>(shift);
     value = finite ? add_log<T>(shift, total.value()) : shift;
     sum = finite ? -total.value() * exp<T>(shift - value) : is_nan(shift) ? shift : Vec<T>{};
+  }
+};
+
+// Finds the term that holds a uniform point of each lane's total. It keeps the last term of positive weight that starts
+// at or below the point, so rounding never picks a weight of 0.
+template <class T>
+struct Search {
+  Vec<T> shift;
+  CompensatedSum<Vec<T>> ahead;  // how far the point lies beyond the blocks so far
+  int64_t drawn[kLanes<T>];
+
+  // For the outputs from `column` on, whose totals are `sums`.
+  static Search start(const Draws<T>& draws, int64_t matrix, int64_t row, int64_t column, const LogSums<T>& sums) {
+    Vec<T> uniform{};
+    for (int lane = 0; lane < kLanes<T>; ++lane)
+      uniform[lane] = RandomStream(draws, matrix, row, column + lane).uniform(0);
+    return {sums.shift, {is_finite<T>(sums.shift) ? uniform * sums.total.value() : Vec<T>{}}, {}};
+  }
+
+  template <class Term>
+  SPARRING_INLINE void advance(int64_t first, int count, const Term& term) {
+    const Vec<T> point = ahead.value();
+    if (!any(point >= 0)) return;
+    Vec<T> start{};
+    Ints<T> place = Ints<T>{} - 1;
+    for (int k = 0; k < count; ++k) {
+      // A shift of +inf is the term that it came from, and only such terms have weight.
+      const Vec<T> weight = term(k) == shift ? splat<T>(1) : exp<T>(term(k) - shift);
+      place = (weight > 0 ? start : splat(kInfinity<T>)) <= point ? Ints<T>{} + k : place;
+      start += weight;
+    }
+    ahead.add(-start);
+    for (int lane = 0; lane < kLanes<T>; ++lane) drawn[lane] = place[lane] < 0 ? drawn[lane] : first + place[lane];
   }
 };
 

@@ -1,34 +1,9 @@
 // Draws one term of each output from its softmax: one pass for the total, and one to find a uniform point in it.
-#include "core/random.h"
 #include "cpu/direct.h"
 #include "cpu/kernels.h"
 
 namespace sparring::SPARRING_ISA {
 namespace {
-
-// Keeps the last term of positive weight that starts at or below the point, so rounding never picks a weight of 0.
-template <class T>
-struct Search {
-  Vec<T> shift;
-  CompensatedSum<Vec<T>> ahead;  // how far the point lies beyond the blocks so far
-  int64_t drawn[kLanes<T>];
-
-  template <class Term>
-  SPARRING_INLINE void advance(int64_t first, int count, const Term& term) {
-    const Vec<T> point = ahead.value();
-    if (!any(point >= 0)) return;
-    Vec<T> start{};
-    Ints<T> place = Ints<T>{} - 1;
-    for (int k = 0; k < count; ++k) {
-      // A shift of +inf is the term that it came from, and only such terms have weight.
-      const Vec<T> weight = term(k) == shift ? splat<T>(1) : exp<T>(term(k) - shift);
-      place = (weight > 0 ? start : splat(kInfinity<T>)) <= point ? Ints<T>{} + k : place;
-      start += weight;
-    }
-    ahead.add(-start);
-    for (int lane = 0; lane < kLanes<T>; ++lane) drawn[lane] = place[lane] < 0 ? drawn[lane] : first + place[lane];
-  }
-};
 
 template <class T>
 void draw_tile(const Draws<T>& draws, const Tile& tile) {
@@ -54,12 +29,7 @@ void draw_tile(const Draws<T>& draws, const Tile& tile) {
 
     sum_directly(a, b, column, rows, totals.at);
     for (int n = 0; n < rows.size(); ++n) {
-      Vec<T> uniform{};
-      for (int lane = 0; lane < lanes; ++lane) {
-        uniform[lane] = RandomStream(draws, tile.matrix, tile.top + rows[n], tile.left + column + lane).uniform(0);
-      }
-      const LogSums<T>& sums = totals.at[n];
-      searches.at[n] = {sums.shift, {is_finite<T>(sums.shift) ? uniform * sums.total.value() : Vec<T>{}}, {}};
+      searches.at[n] = Search<T>::start(draws, tile.matrix, tile.top + rows[n], tile.left + column, totals.at[n]);
     }
     for_each_column_block(b, column, [&](int64_t first, int count, const Vec<T>* packed) {
       for (int n = 0; n < rows.size(); ++n) {

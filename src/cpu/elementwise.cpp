@@ -17,6 +17,15 @@ void fill(const Call& call, const AnyMatrices& target, double value) {
   });
 }
 
+void fill_corners(const Call& call, const Corners& corners, double value) {
+  with_storage_type(corners.stored.dtype, [&]<class T>(T) {
+    parallel_rows(call, corners.shape(), 8, [&](int64_t matrix, int64_t row, int64_t first, int64_t end) {
+      for (int64_t slot = first; slot < end; ++slot)
+        corners.fill(matrix, row, slot, static_cast<T>(static_cast<float>(value)));
+    });
+  });
+}
+
 void copy(const Call& call, const AnyMatrices& source, const AnyMatrices& target) {
   const bool along_rows = target.runs_along_rows();
   const AnyMatrices from = along_rows ? source : source.transposed();

@@ -146,6 +146,37 @@ SPARRING_INLINE void store(T* target, int64_t stride, int count, Vec<T> values) 
   scatter_lanes(target, stride, count, values);
 }
 
+// Loads and stores the lanes from `first` to before `end`. No other lane's memory is touched; a load gives 0 there.
+template <class T>
+SPARRING_INLINE Vec<T> load_lanes(const T* source, int64_t stride, int first, int end) {
+#if defined(__AVX512F__)
+  const unsigned mask = (1U << end) - (1U << first);
+  if constexpr (sizeof(T) == 4) {
+    if (stride == 1) return _mm512_maskz_loadu_ps(mask, source);
+  } else {
+    if (stride == 1) return _mm512_maskz_loadu_pd(mask, source);
+  }
+#endif
+  if (stride == 1 && end - first == kLanes<T>) return load(source);
+  T lanes[kLanes<T>] = {};
+  for (int lane = first; lane < end; ++lane) lanes[lane] = source[lane * stride];
+  return load(lanes);
+}
+
+template <class T>
+SPARRING_INLINE void store_lanes(T* target, int64_t stride, int first, int end, Vec<T> values) {
+#if defined(__AVX512F__)
+  const unsigned mask = (1U << end) - (1U << first);
+  if constexpr (sizeof(T) == 4) {
+    if (stride == 1) return _mm512_mask_storeu_ps(target, mask, values);
+  } else {
+    if (stride == 1) return _mm512_mask_storeu_pd(target, mask, values);
+  }
+#endif
+  if (stride == 1 && end - first == kLanes<T>) return store(target, values);
+  for (int lane = first; lane < end; ++lane) target[lane * stride] = values[lane];
+}
+
 // The vector of one matrix's row that starts at `column`.
 template <class T>
 SPARRING_INLINE auto load_row(const Matrices<T>& source, int64_t row, int64_t column, std::remove_const_t<T> padding) {

@@ -52,7 +52,8 @@ std::shared_ptr<void> allocate(const Call& call, size_t bytes) {
 }
 
 template <class T>
-constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>, marginals<T>, scatter<T>};
+constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>,      marginals<T>,
+                                      scatter<T>,     band_product<T>,   band_draw<T>, band_marginals<T>};
 
 }  // namespace
 
@@ -87,6 +88,7 @@ extern "C" SPARRING_API const sparring::Backend* sparring_cuda_backend() {
       .swap_device = swap_device,
       .allocate = allocate,
       .fill = fill,
+      .fill_corners = fill_corners,
       .copy = copy,
       .narrow = narrow,
       .gemm = gemm,

@@ -156,6 +156,13 @@ void draw(const Call& call, const Draws<T>& draws) {
   resolve_runs<MaxPlus>(call, draws.a, draws.b, draws.indices, DrawInRun<T>{draws});
 }
 
+template <class T>
+void band_draw(const Call& call, const Draws<T>& draws, const Bands& bands) {
+  reduce_band_lines(call, DrawWinners<T, TermRace<T>>{draws}, draws.indices, draws.a.columns, bands);
+}
+
+template void band_draw(const Call&, const Draws<float>&, const Bands&);
+template void band_draw(const Call&, const Draws<double>&, const Bands&);
 template void draw(const Call&, const Draws<float>&);
 template void draw(const Call&, const Draws<double>&);
 

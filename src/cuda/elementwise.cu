@@ -12,6 +12,15 @@ struct Fill {
   __device__ void operator()(int64_t matrix, int64_t row, int64_t column) const { target(matrix, row, column) = value; }
 };
 
+template <class T>
+struct FillCorners {
+  Corners corners;
+  T value;
+  __device__ void operator()(int64_t matrix, int64_t row, int64_t slot) const {
+    corners.fill(matrix, row, slot, value);
+  }
+};
+
 template <class From, class To>
 struct Copy {
   Matrices<const From> source;
@@ -70,6 +79,13 @@ void fill(const Call& call, const AnyMatrices& target, double value) {
   }
   with_storage_type(target.dtype, [&]<class T>(T) {
     for_each(call, target, Fill<T>{target.as<T>(), static_cast<T>(static_cast<float>(value))});
+  });
+}
+
+void fill_corners(const Call& call, const Corners& corners, double value) {
+  with_storage_type(corners.stored.dtype, [&]<class T>(T) {
+    for_each(call, Layout::row_major(corners.shape()),
+             FillCorners<T>{corners, static_cast<T>(static_cast<float>(value))});
   });
 }
 

@@ -6,6 +6,7 @@
 namespace sparring::cuda {
 
 void fill(const Call& call, const AnyMatrices& target, double value);
+void fill_corners(const Call& call, const Corners& corners, double value);
 void copy(const Call& call, const AnyMatrices& source, const AnyMatrices& target);
 void narrow(const Call& call, const Narrowing& narrowing);
 
@@ -22,7 +23,14 @@ void draw(const Call& call, const Draws<T>& draws);
 template <class T>
 void marginals(const Call& call, const Marginals<T>& problem);
 template <class T>
-void scatter(const Call& call, Semiring semiring, const Scatter<T>& problem);
+void scatter(const Call& call, Semiring semiring, const Scatter<T>& problem, const Bands& bands);
+
+template <class T>
+void band_product(const Call& call, Semiring semiring, const Product<T>& product, const Bands& bands);
+template <class T>
+void band_draw(const Call& call, const Draws<T>& draws, const Bands& bands);
+template <class T>
+void band_marginals(const Call& call, const Marginals<T>& problem, const Bands& bands);
 
 // Whether rows are contiguous and start on 16-byte boundaries.
 template <class T>

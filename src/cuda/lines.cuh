@@ -5,6 +5,7 @@
 //   start(matrix, row, column)         its first state
 //   line(matrix, row, column)          a function from position to term
 //   finish(matrix, row, column, state)
+//   terms(matrix, row, column)         optional: the positions that have terms, if not all from 0 to the depth
 #pragma once
 
 #include "cuda/accumulators.cuh"
@@ -65,12 +66,22 @@ __device__ __forceinline__ void accumulate(State& state, const Line& line, int64
   state.add(terms, first, step);
 }
 
+template <class Op>
+__device__ __forceinline__ Interval terms_of(const Op& op, int64_t matrix, int64_t row, int64_t column, int64_t depth) {
+  if constexpr (requires { op.terms(0, 0, 0); }) {
+    return op.terms(matrix, row, column);
+  } else {
+    return {0, depth};
+  }
+}
+
 // One thread computes one whole output.
 template <class Op>
 __device__ __forceinline__ typename Op::State reduce_alone(const Op& op, int64_t matrix, int64_t row, int64_t column,
                                                            int64_t depth) {
   typename Op::State state = op.start(matrix, row, column);
-  accumulate(state, op.line(matrix, row, column), 0, 1, depth);
+  const Interval terms = terms_of(op, matrix, row, column, depth);
+  accumulate(state, op.line(matrix, row, column), terms.begin, 1, terms.end);
   return state;
 }
 
@@ -104,10 +115,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(Op::State::padding()) == 4 ? 
   const Position at = outputs[at_most(output, outputs.count() - 1)];
   const bool active = output < outputs.count() && op.wanted(at.matrix, at.row, at.column);
   State state = op.start(at.matrix, at.row, at.column);
-  const int64_t first = part * plan.split.length;
+  const Interval terms = terms_of(op, at.matrix, at.row, at.column, depth);
+  const int64_t first = terms.begin + part * plan.split.length;
   if (active) {
     accumulate(state, op.line(at.matrix, at.row, at.column), first + lane, plan.lanes,
-               at_most(first + plan.split.length, depth));
+               at_most(first + plan.split.length, terms.end));
   }
 
   State* states = dynamic_shared<State>();
@@ -147,8 +159,9 @@ struct ShortLine {
     if (!op.wanted(matrix, row, column)) return;
     typename Op::State state = op.start(matrix, row, column);
     const auto line = op.line(matrix, row, column);
+    const Interval terms = terms_of(op, matrix, row, column, depth);
 #pragma unroll 1
-    for (int k = 0; k < depth; ++k) {
+    for (int64_t k = terms.begin; k < terms.end; ++k) {
       const decltype(Op::State::padding()) term[] = {line(k)};
       state.add(term, k, 1);
     }
@@ -156,22 +169,65 @@ struct ShortLine {
   }
 };
 
-// Runs a reduction whose output out[i, j] reads left[i, :] and right[:, j].
+// Runs a reduction with up to `depth` terms for each element of `out`.
 template <class Op>
-void reduce_lines(const Call& call, const Op& op, const Layout& out, const Layout& left, const Layout& right) {
+void reduce_lines(const Call& call, const Op& op, const Layout& out, int64_t depth, const LinePlan& plan) {
   using State = typename Op::State;
-  if (left.columns <= ShortLine<Op>::kLongest)
-    return for_each(call, out, ShortLine<Op>{op, static_cast<int>(left.columns)});
-  const LinePlan plan = plan_lines(out, left, right, gpu(call).multiprocessors);
+  if (depth <= ShortLine<Op>::kLongest) return for_each(call, out, ShortLine<Op>{op, static_cast<int>(depth)});
   const Numbering outputs(out.shape(), plan.outputs_along_rows);
   const int64_t blocks = ceil_div(out.count(), kThreads / plan.lanes);
   Held<Matrices<State>> partials;
   if (plan.split.count > 1) partials = call.scratch<State>({1, out.count(), plan.split.count});
   launch<lines_kernel<Op>>(call, {blocks * plan.split.count, kThreads, kThreads * sizeof(State)}, op, outputs, plan,
-                           left.columns, static_cast<unsigned>(blocks), partials.data);
+                           depth, static_cast<unsigned>(blocks), partials.data);
   if (!partials) return;
   launch<merge_parts_kernel<Op>>(call, {ceil_div(out.count() * kWarp, kThreads)}, op, outputs, plan.split.count,
                                  partials.data);
+}
+
+// Runs a reduction whose output out[i, j] reads left[i, :] and right[:, j].
+template <class Op>
+void reduce_lines(const Call& call, const Op& op, const Layout& out, const Layout& left, const Layout& right) {
+  reduce_lines(call, op, out, left.columns, plan_lines(out, left, right, gpu(call).multiprocessors));
+}
+
+// A reduction over just the terms that `bands` allows. It is addressed by the slots of its stored result.
+template <class Op>
+struct InBands {
+  using State = typename Op::State;
+  Op op;
+  Bands bands;
+  int64_t columns;
+  int64_t depth;
+
+  __device__ __forceinline__ int64_t column_of(int64_t row, int64_t slot) const {
+    return bands.out.column_in_slot(row, slot);
+  }
+  __device__ __forceinline__ bool wanted(int64_t matrix, int64_t row, int64_t slot) const {
+    const int64_t column = column_of(row, slot);
+    return column >= 0 && column < columns && op.wanted(matrix, row, column);
+  }
+  __device__ __forceinline__ Interval terms(int64_t, int64_t row, int64_t slot) const {
+    return bands.terms(Interval::of(row), Interval::of(column_of(row, slot)), depth);
+  }
+  __device__ __forceinline__ State start(int64_t matrix, int64_t row, int64_t slot) const {
+    return op.start(matrix, row, column_of(row, slot));
+  }
+  __device__ __forceinline__ auto line(int64_t matrix, int64_t row, int64_t slot) const {
+    return op.line(matrix, row, column_of(row, slot));
+  }
+  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t slot, const State& state) const {
+    op.finish(matrix, row, column_of(row, slot), state);
+  }
+};
+
+// `out` is unfolded.
+template <class Op>
+void reduce_band_lines(const Call& call, const Op& op, const Layout& out, int64_t depth, const Bands& bands) {
+  const Layout slots = bands.out.slots(out);
+  const int64_t terms = bands.most_terms(depth);
+  reduce_lines(call, InBands<Op>{op, bands, out.columns, depth}, slots, terms,
+               share_lines(slots.count(), terms, slots.runs_along_rows(), false, gpu(call).multiprocessors));
 }
 
 }  // namespace sparring::cuda

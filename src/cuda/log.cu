@@ -1,27 +1,11 @@
 // The log product.
 #include "cuda/factored.cuh"
 #include "cuda/kernels.h"
+#include "cuda/reductions.cuh"
 #include "cuda/small.cuh"
 
 namespace sparring::cuda {
 namespace {
-
-// Term by term: for every output, or if Mending for those that the GEMM marked with NaN.
-template <class T, bool Mending>
-struct DirectLog : Reduction<LogSum<T>> {
-  Product<T> problem;
-
-  __device__ __forceinline__ bool wanted(int64_t matrix, int64_t row, int64_t column) const {
-    return !Mending || is_nan(problem.out(matrix, row, column));
-  }
-  __device__ __forceinline__ Terms<MaxPlus, T> line(int64_t matrix, int64_t row, int64_t column) const {
-    return {problem, matrix, row, column};
-  }
-  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const LogSum<T>& sum) const {
-    if (Mending) return sum.result().store(problem, matrix, row, column);
-    sum.result().store_unshifted(problem, matrix, row, column);
-  }
-};
 
 // Replaces each row of the panel by exp(row - its maximum). If rows are few, up to four threads share each.
 template <class T>
@@ -105,20 +89,6 @@ void log_small(const Call& call, const Product<T>& product) {
   const small::Plan plan = small::plan<T>(a, b, out, elements);
   launch<small_log_kernel<T>>(call, plan.grid, product, plan);
 }
-
-template <class T>
-struct RowExtents : Reduction<Range<T>> {
-  Matrices<const T> scores;
-  Matrices<T> shift, span;
-
-  __device__ __forceinline__ Strided<const T> line(int64_t matrix, int64_t row, int64_t) const {
-    return row_of(scores, matrix, row);
-  }
-  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t, const Range<T>& range) const {
-    shift(matrix, row, 0) = range.extent.shift();
-    span(matrix, row, 0) = range.extent.span();
-  }
-};
 
 // The shift and the span of each row, shaped [batch, rows, 1].
 template <class T>

@@ -1,29 +1,10 @@
 // The max and min products, and their gradient.
-#include "cuda/lines.cuh"
+#include "cuda/reductions.cuh"
 #include "cuda/select_tiles.cuh"
 #include "cuda/small.cuh"
 
 namespace sparring::cuda {
 namespace {
-
-template <class S, class T>
-struct SelectLines : Reduction<Best<S, T>> {
-  Product<T> problem;
-
-  __device__ __forceinline__ Terms<S, T> line(int64_t matrix, int64_t row, int64_t column) const {
-    return {problem, matrix, row, column};
-  }
-  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const Best<S, T>& best) const {
-    problem.store(matrix, row, column, best.value);
-    if (problem.indices) problem.indices(matrix, row, column) = best.index();
-  }
-};
-
-template <class T>
-struct Winner {
-  T value;
-  int k;
-};
 
 template <class S, class T, bool Indices>
 __global__ void __launch_bounds__(kThreads) small_select_kernel(const Product<T> product, const small::Plan plan) {
@@ -63,17 +44,26 @@ void select_small(const Call& call, const Product<T>& product) {
   launch<small_select_kernel<S, T, false>>(call, plan.grid, product, plan);
 }
 
-// A thread takes a rectangle of outputs. One thread's additions to an address land in program order, so the result is
-// repeatable if no other thread reaches the same row of grad_a or column of grad_b.
+// A thread takes one slot of the stored result, or a whole row or column. One thread's additions to an address land in
+// program order, so the result is repeatable if no other thread reaches the same row of grad_a or column of grad_b.
 template <class S, class T>
-struct ScatterRectangle {
+struct ScatterShare {
+  enum class Share { slot, row, column };
   Scatter<T> problem;
-  int64_t height;
-  int64_t width;
+  Bands bands;
+  Share share;
 
-  __device__ void operator()(int64_t matrix, int64_t row, int64_t column) const {
-    for (int64_t n = 0; n < height * width; ++n) {
-      problem.template pass_on<S>(matrix, height > 1 ? n : row, width > 1 ? n : column,
+  __device__ void operator()(int64_t matrix, int64_t line, int64_t slot) const {
+    const Shape out = problem.indices.shape();
+    Interval others = share == Share::column ? bands.out.transposed().columns_of(line, out.rows)
+                                             : bands.out.columns_of(line, out.columns);
+    if (share == Share::slot) others = others & Interval::of(bands.out.column_in_slot(line, slot));
+#pragma unroll 1
+    for (int64_t other = others.begin; other < others.end; ++other) {
+      const int64_t row = share == Share::column ? other : line;
+      const int64_t column = share == Share::column ? line : other;
+      const auto [first, end] = bands.terms(Interval::of(row), Interval::of(column), problem.a.columns);
+      problem.template pass_on<S>(matrix, row, column, first, end,
                                   [](T& element, T amount) { atomicAdd(&element, amount); });
     }
   }
@@ -96,21 +86,23 @@ void select_product(const Call& call, Semiring semiring, const Product<T>& produ
 }
 
 template <class T>
-void scatter(const Call& call, Semiring semiring, const Scatter<T>& problem) {
+void scatter(const Call& call, Semiring semiring, const Scatter<T>& problem, const Bands& bands) {
   with_selection(semiring, [&]<class S>(S) {
-    using Job = ScatterRectangle<S, T>;
-    if (!call.context.deterministic) return for_each(call, problem.indices, Job{problem, 1, 1});
+    using Job = ScatterShare<S, T>;
     const auto [batch, rows, columns] = problem.indices.shape();
+    if (!call.context.deterministic) {
+      return for_each(call, bands.out.slots(problem.indices), Job{problem, bands, Job::Share::slot});
+    }
     Scatter<T> to_a = problem, to_b = problem;
     to_a.grad_b = to_b.grad_a = {};
-    if (problem.grad_a) for_each(call, Layout::row_major({batch, rows, 1}), Job{to_a, 1, columns});
-    if (problem.grad_b) for_each(call, Layout::row_major({batch, 1, columns}), Job{to_b, rows, 1});
+    if (problem.grad_a) for_each(call, Layout::row_major({batch, rows, 1}), Job{to_a, bands, Job::Share::row});
+    if (problem.grad_b) for_each(call, Layout::row_major({batch, columns, 1}), Job{to_b, bands, Job::Share::column});
   });
 }
 
 template void select_product(const Call&, Semiring, const Product<float>&);
 template void select_product(const Call&, Semiring, const Product<double>&);
-template void scatter(const Call&, Semiring, const Scatter<float>&);
-template void scatter(const Call&, Semiring, const Scatter<double>&);
+template void scatter(const Call&, Semiring, const Scatter<float>&, const Bands&);
+template void scatter(const Call&, Semiring, const Scatter<double>&, const Bands&);
 
 }  // namespace sparring::cuda

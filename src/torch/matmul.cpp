@@ -22,6 +22,21 @@ struct Output {
   std::optional<View> view;
 };
 
+// The operators take a band's `lower`, or nothing for a dense operand. Its `upper` follows from the width.
+using Lower = std::optional<int64_t>;
+
+Operand operand_of(const View& view, Lower lower) {
+  if (!lower) return view;
+  return {view, Band{*lower, view.sizes.at(view.rank - 1) - 1 - *lower}};
+}
+
+// The last size of the stored result.
+int64_t result_width(const Operand& a, const Operand& b) {
+  const int64_t columns = b.sizes.at(b.rank - 1);
+  if (!b.band) return columns;
+  return a.band ? a.sizes.at(a.rank - 1) + columns - 1 : b.sizes.at(b.rank - 2);
+}
+
 DType trace_dtype(const View& a) { return a.dtype == DType::float64 ? DType::float64 : DType::float32; }
 
 // A vector as a matrix of one row.
@@ -32,14 +47,15 @@ View as_row(View view) {
 }
 
 // The rules take batches. Small calls that need no rules skip Python's reshaping, and pass vectors and matrices too.
-Tensor product(const Tensor& a, const Tensor& b, const std::string& semiring, bool allow_tf32) {
+Tensor product(const Tensor& a, const Tensor& b, const std::string& semiring, bool allow_tf32, Lower lower_a,
+               Lower lower_b) {
   const View left = view_of(a);
   const View right = view_of(b);
-  const View rows = as_row(left);
-  const View columns = right.rank == 1 ? as_row(right).transposed() : right;
+  const Operand rows = operand_of(as_row(left), lower_a);
+  const Operand columns = operand_of(right.rank == 1 ? as_row(right).transposed() : right, lower_b);
   const int64_t batch = left.rank == 3 && left.sizes[0] != 1 ? left.sizes[0] : right.rank == 3 ? right.sizes[0] : 1;
   const int64_t height = rows.sizes.at(rows.rank - 2);
-  const int64_t width = columns.sizes.at(columns.rank - 1);
+  const int64_t width = result_width(rows, columns);
 
   std::array<int64_t, 3> sizes{};
   size_t rank = 0;
@@ -57,29 +73,31 @@ Tensor product(const Tensor& a, const Tensor& b, const std::string& semiring, bo
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> traced_product(const Tensor& a, const Tensor& b,
                                                                           const std::string& name,
                                                                           const std::optional<Tensor>& seeds,
-                                                                          bool with_indices) {
-  const View left = view_of(a);
-  const View right = view_of(b);
+                                                                          bool with_indices, Lower lower_a,
+                                                                          Lower lower_b) {
+  const Operand left = operand_of(view_of(a), lower_a);
+  const Operand right = operand_of(view_of(b), lower_b);
   const Semiring semiring = semiring_named(name);
   const bool log = semiring == Semiring::log;
   const int64_t rows = left.sizes[1];
-  const int64_t columns = right.sizes[2];
+  const int64_t columns = result_width(left, right);
   const Output out(true, left, rows, columns, left.dtype);
   const Output value(true, left, rows, columns, trace_dtype(left));
   const Output sum(log, left, rows, columns, trace_dtype(left));
-  const Output row_shift(log, left, rows, 1, trace_dtype(left));
-  const Output column_shift(log, left, 1, columns, trace_dtype(left));
+  const Output row_shift(log && !lower_a && !lower_b, left, rows, 1, trace_dtype(left));
+  const Output column_shift(log && !lower_a && !lower_b, left, 1, columns, trace_dtype(left));
   const Output indices(with_indices, left, rows, columns, DType::int64);
   matmul(context_for(left.device), semiring, left, right, *out.view,
          {value.view, sum.view, row_shift.view, column_shift.view, indices.view, view_of(seeds)});
   return {out.tensor, value.tensor, sum.tensor, row_shift.tensor, column_shift.tensor, indices.tensor};
 }
 
-std::tuple<Tensor, Tensor> route_gradient(const Tensor& a, const Tensor& b, const Tensor& grad, const Tensor& value,
-                                          const std::optional<Tensor>& indices, const std::optional<Tensor>& seeds,
-                                          const std::string& semiring, bool want_a, bool want_b, bool deterministic) {
-  const View left = view_of(a);
-  const View right = view_of(b);
+std::tuple<Tensor, Tensor> plain_gradient(const Tensor& a, const Tensor& b, const Tensor& grad,
+                                          const std::optional<Tensor>& value, const std::optional<Tensor>& indices,
+                                          const std::optional<Tensor>& seeds, const std::string& semiring, bool want_a,
+                                          bool want_b, bool deterministic, Lower lower_a, Lower lower_b) {
+  const Operand left = operand_of(view_of(a), lower_a);
+  const Operand right = operand_of(view_of(b), lower_b);
   const Output to_a(want_a, left, left.sizes[1], left.sizes[2], left.dtype);
   const Output to_b(want_b, left, right.sizes[1], right.sizes[2], left.dtype);
   Context context = context_for(left.device);
@@ -95,14 +113,15 @@ std::tuple<Tensor, Tensor, Tensor> marginals(const Tensor& a, const Tensor& b, c
                                              const std::optional<Tensor>& factor_b,
                                              const std::optional<Tensor>& factor_out, const Tensor& sum,
                                              const Tensor& row_shift, const Tensor& column_shift, bool want_a,
-                                             bool want_b, bool want_out) {
-  const View left = view_of(a);
-  const View right = view_of(b);
+                                             bool want_b, bool want_out, Lower lower_a, Lower lower_b) {
+  const Operand left = operand_of(view_of(a), lower_a);
+  const Operand right = operand_of(view_of(b), lower_b);
   const Output to_a(want_a, left, left.sizes[1], left.sizes[2], left.dtype);
   const Output to_b(want_b, left, right.sizes[1], right.sizes[2], left.dtype);
-  const Output to_out(want_out, left, left.sizes[1], right.sizes[2], trace_dtype(left));
-  log_marginals(context_for(left.device), left, right,
-                {view_of(value), view_of(sum), view_of(row_shift), view_of(column_shift)},
+  const Output to_out(want_out, left, left.sizes[1], result_width(left, right), trace_dtype(left));
+  Trace trace{view_of(value), view_of(sum)};
+  if (!lower_a && !lower_b) trace = {trace.value, trace.sum, view_of(row_shift), view_of(column_shift)};
+  log_marginals(context_for(left.device), left, right, trace,
                 {view_of(factor_a), view_of(factor_b), view_of(factor_out)}, {to_a.view, to_b.view, to_out.view});
   return {to_a.tensor, to_b.tensor, to_out.tensor};
 }
@@ -110,23 +129,26 @@ std::tuple<Tensor, Tensor, Tensor> marginals(const Tensor& a, const Tensor& b, c
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("product", TORCH_BOX(&product));
   library.impl("traced_product", TORCH_BOX(&traced_product));
-  library.impl("route_gradient", TORCH_BOX(&route_gradient));
+  library.impl("plain_gradient", TORCH_BOX(&plain_gradient));
   library.impl("log_marginals", TORCH_BOX(&marginals));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(sparring, library) {
-  library.def("product(Tensor a, Tensor b, str semiring, bool allow_tf32) -> Tensor");
   library.def(
-      "traced_product(Tensor a, Tensor b, str semiring, Tensor? seeds, bool with_indices)"
+      "product(Tensor a, Tensor b, str semiring, bool allow_tf32, int? lower_a=None, int? lower_b=None) -> Tensor");
+  library.def(
+      "traced_product(Tensor a, Tensor b, str semiring, Tensor? seeds, bool with_indices, int? lower_a=None, int? "
+      "lower_b=None)"
       " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
   library.def(
-      "route_gradient(Tensor a, Tensor b, Tensor grad, Tensor value, Tensor? indices, Tensor? seeds, str semiring,"
-      " bool want_a, bool want_b, bool deterministic) -> (Tensor, Tensor)");
+      "plain_gradient(Tensor a, Tensor b, Tensor grad, Tensor? value, Tensor? indices, Tensor? seeds, str semiring,"
+      " bool want_a, bool want_b, bool deterministic, int? lower_a=None, int? lower_b=None) -> (Tensor, Tensor)");
   library.def(
       "log_marginals(Tensor a, Tensor b, Tensor value, Tensor? factor_a, Tensor? factor_b, Tensor? factor_out,"
-      " Tensor sum, Tensor row_shift, Tensor column_shift, bool want_a, bool want_b, bool want_out)"
+      " Tensor sum, Tensor row_shift, Tensor column_shift, bool want_a, bool want_b, bool want_out, int? lower_a=None, "
+      "int? lower_b=None)"
       " -> (Tensor, Tensor, Tensor)");
 }
 

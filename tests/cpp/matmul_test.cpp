@@ -137,7 +137,7 @@ TEST(Matmul, RefusesBadInputByNameAndWritesNothing) {
             "out: expected an output whose elements do not overlap, got a stride of 0");
   EXPECT_EQ(complaint(log, b.view(), b.view()), "out: expected memory of its own, got an operand's");
   EXPECT_EQ(complaint(log, b.view(), out.view(), {.indices = indices.view()}),
-            "trace.indices: expected nothing for the semiring log, got an array");
+            "trace.indices: expected nothing for this log product, got an array");
   EXPECT_EQ(complaint(Semiring::sample, b.view(), out.view(), {.indices = indices.view()}),
             "trace.seeds: expected an array for the semiring sample, got nothing");
   EXPECT_TRUE(std::all_of(out.values.begin(), out.values.end(), [](float x) { return std::isnan(x); }));

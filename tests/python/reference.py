@@ -118,3 +118,23 @@ def relaid(matrix, layout):
 
 
 LAYOUTS = ["plain", "transposed", "unaligned", "strided"]
+
+# batch, n, then for each operand its (lower, upper), or the free size of a dense one. Named for the GPU's schedules.
+BAND_CASES = {
+    "strips": (2, 75, (4, 4), (3, 6)),
+    "strips_many": (140, 21, (-2, 5), (25, -1)),
+    "strips_wide": (1, 110, (16, 16), (20, 33)),
+    "band_tiles": (1, 170, (90, 70), (17, 150)),
+    "band_by_dense": (2, 100, (3, 9), 70),
+    "dense_by_band": (1, 140, 67, (40, -5)),
+    "band_by_vector": (2, 200, (5, 30), 1),
+    "vector_by_band": (2, 90, 1, (1, 1)),
+}
+
+
+def band_operands(case, dtype, scale):
+    """The two stored operands, and their bands."""
+    batch, n, left, right = case
+    bands = tuple(side if isinstance(side, tuple) else None for side in (left, right))
+    shapes = [(n, sum(left) + 1) if bands[0] else (left, n), (n, sum(right) + 1 if bands[1] else right)]
+    return *((torch.randn(batch, *shape) * scale).to(dtype) for shape in shapes), bands

@@ -4,35 +4,46 @@ Arguments name the shapes to run; the default is all.
 """
 
 import sys
+from functools import partial
 
 import torch
 from torch.autograd import grad
 
-from reference import INF, KERNEL_SHAPES, operands, relaid
-from sparring import matmul
+from reference import BAND_CASES, INF, KERNEL_SHAPES, band_operands, operands, relaid
+from sparring import Banded, matmul
+
+VARIANTS = [("plain", torch.float32, 16), ("transposed", torch.float64, 300), ("unaligned", torch.float16, 60)]
 
 
-def differentiate_twice(a, b, semiring):
+def product(a, b, semiring, bands):
+    out = matmul(*(Banded(x, *band) if band else x for x, band in zip((a, b), bands, strict=True)), semiring)
+    return out.data if isinstance(out, Banded) else out
+
+
+def differentiate(function, a, b, twice):
     a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
-    out = matmul(a, b, semiring)
-    first = grad(out, (a, b), (torch.rand_like(out) < 0.5).to(out.dtype), create_graph=semiring == "log")
-    if semiring == "log":
+    out = function(a, b)
+    first = grad(out, (a, b), (torch.rand_like(out) < 0.5).to(out.dtype), create_graph=twice)
+    if twice:
         grad(first, (a, b), [torch.ones_like(x) for x in first])
 
 
-def run_dense(shape):
-    variants = [("plain", torch.float32, 16), ("transposed", torch.float64, 300), ("unaligned", torch.float16, 60)]
-    for layout, dtype, scale in variants:
-        a, b = (relaid(x, layout) for x in operands(shape, dtype, scale))
+def run(name):
+    for layout, dtype, scale in VARIANTS:
+        if name in BAND_CASES:
+            a, b, bands = band_operands(BAND_CASES[name], dtype, scale)
+        else:
+            a, b, bands = *operands(KERNEL_SHAPES[name], dtype, scale), (None, None)
+        a, b = relaid(a, layout), relaid(b, layout)
         a[0, 0] = -INF
-        matmul(a, b, "min_plus")
-        for semiring in ("log", "max_times", "sample"):
-            differentiate_twice(a, b, semiring)
+        product(a, b, "min_plus", bands)
+        for semiring in ("log", "max_times", "sample", *["real"] * any(bands)):
+            differentiate(partial(product, semiring=semiring, bands=bands), a, b, twice=semiring == "log")
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.device("cuda"):
-        for name in sys.argv[1:] or KERNEL_SHAPES:
-            run_dense(KERNEL_SHAPES[name])
+        for name in sys.argv[1:] or [*KERNEL_SHAPES, *BAND_CASES]:
+            run(name)
     torch.cuda.synchronize()

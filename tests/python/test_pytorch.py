@@ -129,7 +129,7 @@ def test_operators_pass_opcheck():
         (ops.product, (a, b, "log", False)),
         (ops.traced_product, (a, b, "log", None, False)),
         (ops.traced_product, (a, b, "min_plus", None, True)),
-        (ops.route_gradient, (a, b, seed, best, indices, None, "max_times", True, True, True)),
+        (ops.plain_gradient, (a, b, seed, best, indices, None, "max_times", True, True, True)),
         (ops.log_marginals, (a, b, value, None, None, seed, *record, True, True, True)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}

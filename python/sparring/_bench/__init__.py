@@ -9,11 +9,11 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from sparring._bench import report, semiring
+from sparring._bench import banded, report, semiring
 from sparring._bench.case import Case, Function, Result, Workload
 from sparring._bench.timing import time_graph_replays, time_on_host
 
-FAMILIES = {"semiring": semiring.cases}
+FAMILIES = {"semiring": semiring.cases, "banded": banded.cases}
 
 
 def _device_name(device: torch.device) -> str:

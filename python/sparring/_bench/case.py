@@ -4,9 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
+from torch.autograd import grad
 
 Function = Callable[..., Tensor]
 Run = Callable[[], object]
+
+
+def derivatives(function: Function, a: Tensor, b: Tensor, seed: Tensor, second: bool = False) -> tuple[Tensor, ...]:
+    """The result, and its gradients or, if `second`, those of the sum of their squares."""
+    a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
+    out = function(a, b)
+    gradients = grad(out, (a, b), seed, create_graph=second)
+    if second:
+        gradients = grad(gradients[0].square().sum() + gradients[1].square().sum(), (a, b))
+    return out.detach(), *gradients
 
 
 @dataclass

@@ -9,9 +9,8 @@ from math import inf, prod
 
 import torch
 from torch import Tensor
-from torch.autograd import grad
 
-from sparring._bench.case import Case, Function, Peer, Run, Workload
+from sparring._bench.case import Case, Function, Peer, Run, Workload, derivatives
 from sparring._matmul import SEMIRINGS, matmul
 
 _SHAPES = {
@@ -79,16 +78,6 @@ def _peers(semiring: str, variant: str, terms: int, on_cpu: bool) -> list[Peer]:
     return peers
 
 
-def _derivatives(function: Function, a: Tensor, b: Tensor, seed: Tensor, variant: str) -> tuple[Tensor, ...]:
-    """The result, and then the gradients of the highest order that the variant takes."""
-    a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
-    out = function(a, b)
-    gradients = grad(out, (a, b), seed, create_graph=variant == "second")
-    if variant == "second":
-        gradients = grad(gradients[0].square().sum() + gradients[1].square().sum(), (a, b))
-    return out.detach(), *gradients
-
-
 def _check(semiring: str, variant: str, a: Tensor, b: Tensor, seed: Tensor) -> None:
     """Runs the whole problem, and compares a few rows of its first and last products with float64."""
     ours, plain = partial(matmul, semiring=semiring), partial(_broadcast_form, semiring=semiring)
@@ -103,12 +92,12 @@ def _check(semiring: str, variant: str, a: Tensor, b: Tensor, seed: Tensor) -> N
     sparse_seed = torch.zeros_like(seed)
     sparse_seed[chosen] = seed[chosen]
     torch.manual_seed(1)
-    _, to_a, to_b = _derivatives(ours, a, b, sparse_seed, variant)
+    _, to_a, to_b = derivatives(ours, a, b, sparse_seed, variant == "second")
     if semiring != "log":
         torch.manual_seed(1)
         indices = matmul(a, b, semiring, return_indices=True)[1][chosen]
         plain = partial(_chosen_terms, indices=indices)
-    want = _derivatives(plain, some_a, some_b, seed[chosen].double(), variant)[1:]
+    want = derivatives(plain, some_a, some_b, seed[chosen].double(), variant == "second")[1:]
     torch.testing.assert_close((to_a[chosen].double(), to_b[products].double()), want, rtol=1e-3, atol=1e-3)
 
 
@@ -127,7 +116,7 @@ def make(case: Case) -> Workload:
 
     def drive(function: Function) -> Run:
         if variant in ("train", "second"):
-            return partial(_derivatives, function, a, b, seed, variant)
+            return partial(derivatives, function, a, b, seed, variant == "second")
         return partial(function, a, b)
 
     return Workload(

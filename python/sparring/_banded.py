@@ -1,0 +1,133 @@
+"""`sparring.Banded`."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils import _pytree
+
+
+def _check_band(lower: Any, upper: Any) -> tuple[int, int]:
+    for name, value in [("lower", lower), ("upper", upper)]:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
+    lower, upper = operator.index(lower), operator.index(upper)
+    if lower + upper < 0:
+        raise ValueError(f"lower and upper: expected a sum of 0 or more, got {lower} and {upper}")
+    return lower, upper
+
+
+def _check_matrices(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+    if value.dim() < 2:
+        raise ValueError(f"{name}: expected at least 2 axes, got the shape {tuple(value.shape)}")
+
+
+def slot_columns(n: int, lower: int, width: int, device: torch.device) -> Tensor:
+    """[n, width]: the column that each slot holds, which may be outside the matrix."""
+    return torch.arange(n, device=device)[:, None] + torch.arange(-lower, width - lower, device=device)
+
+
+def _take_or_fill(source: Tensor, places: Tensor, fill: float) -> Tensor:
+    """source[..., i, places[i, j]], or `fill` where that is out of range."""
+    size = source.shape[-1]
+    clamped = places.clamp(0, size - 1)
+    return torch.where(clamped == places, source.gather(-1, clamped.expand(*source.shape[:-1], -1)), fill)
+
+
+class Banded:
+    """Square matrices that have only the entries (i, j) with -lower <= j - i <= upper.
+
+    `data` is [..., n, lower + upper + 1], and `data[..., i, lower + j - i]` holds entry (i, j). One of `lower` and
+    `upper` may be negative. Entries outside the band are absent: they make no term in a product. Slots that fall
+    outside the matrix are ignored, whatever they hold.
+    """
+
+    def __init__(self, data: Tensor, lower: int, upper: int) -> None:
+        _check_matrices("data", data)
+        lower, upper = _check_band(lower, upper)
+        if data.shape[-1] != lower + upper + 1:
+            raise ValueError(
+                f"data: expected a width of {lower + upper + 1} for lower {lower} and upper {upper}, "
+                f"got {data.shape[-1]}"
+            )
+        self._data, self._lower, self._upper = data, lower, upper
+
+    @classmethod
+    def from_dense(cls, matrix: Tensor, lower: int, upper: int) -> "Banded":
+        """Keeps the band of `matrix`, [..., n, n]. Slots outside the matrix hold 0."""
+        _check_matrices("matrix", matrix)
+        lower, upper = _check_band(lower, upper)
+        n = matrix.shape[-1]
+        if matrix.shape[-2] != n:
+            raise ValueError(f"matrix: expected square matrices, got {matrix.shape[-2]} rows and {n} columns")
+        return cls(_take_or_fill(matrix, slot_columns(n, lower, lower + upper + 1, matrix.device), 0), lower, upper)
+
+    @property
+    def data(self) -> Tensor:
+        return self._data
+
+    @property
+    def lower(self) -> int:
+        return self._lower
+
+    @property
+    def upper(self) -> int:
+        return self._upper
+
+    @property
+    def shape(self) -> torch.Size:
+        """[..., n, n]"""
+        return torch.Size((*self._data.shape[:-1], self._data.shape[-2]))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._data.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    def to_dense(self, fill: float = 0.0) -> Tensor:
+        """[..., n, n], with `fill` outside the band."""
+        positions = torch.arange(self._data.shape[-2], device=self.device)
+        if not self.dtype.is_floating_point and fill % 1 == 0:
+            fill = int(fill)
+        return _take_or_fill(self._data, positions - positions[:, None] + self._lower, fill)
+
+    @property
+    def mT(self) -> "Banded":
+        """The transpose, as a copy. Slots outside the matrix hold 0."""
+        n, width = self._data.shape[-2:]
+        # Slot s of the transpose's row i is in row i + s - upper, at the mirrored slot.
+        rows = slot_columns(n, self._upper, width, self.device)
+        padded = pad(self._data.flip(-1), (0, 0, 0, 1))
+        rows = torch.where((rows >= 0) & (rows < n), rows, n)
+        return Banded(padded.gather(-2, rows.expand(*self._data.shape)), self._upper, self._lower)
+
+    def to(self, *args: Any, **kwargs: Any) -> "Banded":
+        """As `Tensor.to`."""
+        return Banded(self._data.to(*args, **kwargs), self._lower, self._upper)
+
+    def __repr__(self) -> str:
+        return f"Banded(lower={self._lower}, upper={self._upper}, data={self._data!r})"
+
+
+def _rebuild(leaves: Any, band: Any) -> Banded:
+    # Transforms rebuild trees around stand-ins for the tensor, so nothing is checked.
+    rebuilt = object.__new__(Banded)
+    (rebuilt._data,), (rebuilt._lower, rebuilt._upper) = leaves, band
+    return rebuilt
+
+
+# Lets vmap, torch.func and torch.export take and return a Banded.
+_pytree.register_pytree_node(
+    Banded,
+    lambda band: ([band.data], [band.lower, band.upper]),
+    _rebuild,
+    serialized_type_name="sparring.Banded",
+    flatten_with_keys_fn=lambda band: ([(_pytree.GetAttrKey("data"), band.data)], [band.lower, band.upper]),
+)

@@ -1,0 +1,89 @@
+// Products with a banded operand, and their derivatives: a rule from band_rules.cuh on one of three schedules.
+#include "cuda/band_strips.cuh"
+#include "cuda/band_tiles.cuh"
+#include "cuda/kernels.h"
+
+namespace sparring::cuda {
+namespace {
+
+using namespace band;
+
+// Vectors, and a few long sums, need a reduction for each output. So do strides beyond a window's reach.
+template <class Rule>
+bool needs_lines(const Call& call, const Rule& rule, const Bands& bands) {
+  const int64_t terms = bands.most_terms(rule.x.columns);
+  const bool few_tiles = tiles::tiles_of(rule.out, bands).count() < gpu(call).multiprocessors / 8;
+  return std::min(rule.out.rows, rule.out.columns) <= 4 || terms > (few_tiles ? 4096 : tiles::kLongestSum);
+}
+
+// `run_tiles` is the last resort.
+template <class Rule, class RunTiles>
+void schedule(const Call& call, const Rule& rule, const Bands& bands, bool compact, const RunTiles& run_tiles) {
+  if (!compact || needs_lines(call, rule, bands))
+    return reduce_band_lines(call, rule.exact, rule.out, rule.x.columns, bands);
+  if (!strips::run(call, rule, bands)) run_tiles();
+}
+
+template <class Rule>
+void schedule(const Call& call, const Rule& rule, const Bands& bands, bool compact) {
+  schedule(call, rule, bands, compact, [&] { tiles::run(call, rule, bands); });
+}
+
+// The maximum of each line inside its band.
+template <class T>
+Held<Matrices<const T>> line_shifts(const Call& call, const Matrices<const T>& scores, const Diagonals& band) {
+  const auto storage = call.scratch<T>({scores.batch, 2, scores.rows});
+  const Matrices<T> shift{{{scores.batch, scores.rows, 1}, storage.batch_stride, 1, 0}, storage.data};
+  const RowExtents<T> extents{{}, scores, shift, {shift, storage.data + scores.rows}};
+  const Bands bands{band, {}, {}};
+  const int64_t terms = bands.most_terms(scores.columns);
+  reduce_lines(call, InBands<RowExtents<T>>{extents, bands, 1, scores.columns}, shift, terms,
+               share_lines(shift.count(), terms, false, scores.runs_along_rows(), gpu(call).multiprocessors));
+  return {shift, storage.memory};
+}
+
+}  // namespace
+
+template <class T>
+void band_product(const Call& call, Semiring semiring, const Product<T>& product, const Bands& bands) {
+  const PlainRule<T> plain{product.a, product.b.transposed(), product.out};
+  const bool compact =
+      fit_windows(product.a, product.b, product.out, product.record.value, product.record.sum, product.indices);
+  if (semiring == Semiring::real) return schedule(call, RealRule<T>{plain, {{}, product}}, bands, compact);
+  if (is_logarithmic(semiring)) {
+    const LogRule<T> rule{plain, {{}, product}, certified_floor<T>(bands.most_terms(product.depth()))};
+    return schedule(call, rule, bands, compact, [&] {
+      const auto rows = line_shifts(call, plain.x, bands.a);
+      const auto columns = line_shifts(call, plain.y, bands.b.transposed());
+      tiles::run(call, ShiftedLogRule<T>{rule, rows, columns}, bands);
+    });
+  }
+  with_selection(semiring, [&]<class S>(S) {
+    if (product.indices) return schedule(call, SelectRule<S, T, true>{plain, {{}, product}}, bands, compact);
+    schedule(call, SelectRule<S, T, false>{plain, {{}, product}}, bands, compact);
+  });
+}
+
+template <class T>
+void band_marginals(const Call& call, const Marginals<T>& problem, const Bands& bands) {
+  for (const auto& [side, pattern] : {std::pair(problem, bands), std::pair(problem.transposed(), bands.transposed())}) {
+    if (!side.to_a) continue;
+    const SumOverColumns<T, false> exact{{}, side};
+    if (side.factor_b || !side.factor_out) {
+      reduce_band_lines(call, exact, side.to_a, side.b.columns, pattern.toward_a());
+      continue;
+    }
+    const GradientRule<T> rule{{side.factor_out.template as<const T>(), side.b, side.to_a}, exact};
+    schedule(call, rule, pattern.toward_a(),
+             fit_windows(side.a, side.b, side.factor_out, side.record.value, side.record.sum, side.to_a));
+  }
+  if (problem.to_out)
+    reduce_band_lines(call, SumOverDepth<T, false>{{}, problem}, problem.to_out, problem.a.columns, bands);
+}
+
+template void band_product(const Call&, Semiring, const Product<float>&, const Bands&);
+template void band_product(const Call&, Semiring, const Product<double>&, const Bands&);
+template void band_marginals(const Call&, const Marginals<float>&, const Bands&);
+template void band_marginals(const Call&, const Marginals<double>&, const Bands&);
+
+}  // namespace sparring::cuda

@@ -1,0 +1,58 @@
+// The forward reductions (see lines.cuh) that dense and banded products share.
+#pragma once
+
+#include "cuda/lines.cuh"
+
+namespace sparring::cuda {
+
+// Term by term: for every output, or if Mending for those that the GEMM marked with NaN.
+template <class T, bool Mending>
+struct DirectLog : Reduction<LogSum<T>> {
+  Product<T> problem;
+
+  __device__ __forceinline__ bool wanted(int64_t matrix, int64_t row, int64_t column) const {
+    return !Mending || is_nan(problem.out(matrix, row, column));
+  }
+  __device__ __forceinline__ Terms<MaxPlus, T> line(int64_t matrix, int64_t row, int64_t column) const {
+    return {problem, matrix, row, column};
+  }
+  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const LogSum<T>& sum) const {
+    if (Mending) return sum.result().store(problem, matrix, row, column);
+    sum.result().store_unshifted(problem, matrix, row, column);
+  }
+};
+
+template <class T>
+struct RowExtents : Reduction<Range<T>> {
+  Matrices<const T> scores;
+  Matrices<T> shift, span;
+
+  __device__ __forceinline__ Strided<const T> line(int64_t matrix, int64_t row, int64_t) const {
+    return row_of(scores, matrix, row);
+  }
+  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t, const Range<T>& range) const {
+    shift(matrix, row, 0) = range.extent.shift();
+    span(matrix, row, 0) = range.extent.span();
+  }
+};
+
+template <class S, class T>
+struct SelectLines : Reduction<Best<S, T>> {
+  Product<T> problem;
+
+  __device__ __forceinline__ Terms<S, T> line(int64_t matrix, int64_t row, int64_t column) const {
+    return {problem, matrix, row, column};
+  }
+  __device__ __forceinline__ void finish(int64_t matrix, int64_t row, int64_t column, const Best<S, T>& best) const {
+    problem.store(matrix, row, column, best.value);
+    if (problem.indices) problem.indices(matrix, row, column) = best.index();
+  }
+};
+
+template <class T>
+struct Winner {
+  T value;
+  int k;
+};
+
+}  // namespace sparring::cuda
