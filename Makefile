@@ -33,6 +33,7 @@ install: .venv/dev.ready
 	@echo "Building Sparring. The first build takes a few minutes."
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps . --config-settings=build-dir=$(BUILD) \
 	  $(foreach name,SPARRING_CUDA SPARRING_TESTS SPARRING_WERROR,--config-settings=cmake.define.$(name)=$($(name)))
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps ./compat/genbmm
 
 # Needs the compile commands of `make test`.
 lint: .venv/lint.ready

@@ -19,7 +19,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_captured(tensor: Tensor) -> bool:
-    """Whether a compiler may be recording. In PyTorch 2.11 and before, only the tensor's type shows it in a back end."""
+    """Whether a compiler may be recording. Up to PyTorch 2.11, only the tensor's type shows it in a back end."""
     return type(tensor) not in PLAIN_TYPES or torch.compiler.is_compiling()
 
 
@@ -45,7 +45,7 @@ def add(left: MaybeTensor, right: MaybeTensor) -> MaybeTensor:
 
 
 class Operator:
-    """A subclass names an operator and defines its rules. Every tensor argument and result has one batch axis, first."""
+    """A subclass names an operator and defines its rules. Every tensor in and out has one batch axis, first."""
 
     op: ClassVar[Any]
     _function: ClassVar[Any]

@@ -49,6 +49,8 @@ struct Minimum {
 struct Plus {
   // Whether the derivative of a term reads the operands.
   static constexpr bool kSlopeVaries = false;
+  // Whether the empty value times anything is the empty value or NaN, so that it can stand for an absent entry.
+  static constexpr bool kEmptyAbsorbs = true;
 
   template <class T>
   SPARRING_INLINE static T times(T a, T b) {
@@ -67,6 +69,7 @@ struct Plus {
 
 struct Times {
   static constexpr bool kSlopeVaries = true;
+  static constexpr bool kEmptyAbsorbs = false;
 
   template <class T>
   SPARRING_INLINE static T times(T a, T b) {

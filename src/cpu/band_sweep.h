@@ -20,7 +20,8 @@ struct Lanes {
   }
   template <class T>
   [[nodiscard]] SPARRING_INLINE Ints<T> mask() const {
-    return first_lanes<T>(end) & ~first_lanes<T>(first);
+    const Ints<T> lane = lane_numbers<T>();
+    return ((lane - end) & ~(lane - first)) >> (8 * sizeof(T) - 1);
   }
 };
 
@@ -31,12 +32,21 @@ struct Spot {
 
   template <class T>
   [[nodiscard]] SPARRING_INLINE auto load(const Matrices<T>& array) const {
+    prefetch_ahead(array);
     return load_lanes<std::remove_const_t<T>>(&array(matrix, row, column), array.column_stride, lanes.first, lanes.end);
+  }
+  // Rows of a band are short, so the hardware does not see the next vectors coming.
+  template <class T>
+  SPARRING_INLINE void prefetch_ahead(const Matrices<T>& array) const {
+    __builtin_prefetch(
+        &array(matrix, row + 2 * kLanes<std::remove_const_t<T>>, column + 2 * kLanes<std::remove_const_t<T>>));
   }
   // Does nothing if the array is absent.
   template <class T>
   SPARRING_INLINE void store(const Matrices<T>& array, Vec<T> values) const {
-    if (array) store_lanes(&array(matrix, row, column), array.column_stride, lanes.first, lanes.end, values);
+    if (!array) return;
+    prefetch_ahead(array);
+    store_lanes(&array(matrix, row, column), array.column_stride, lanes.first, lanes.end, values);
   }
 };
 

@@ -55,41 +55,54 @@ void real_strip(const Product<T>& product, const Strip<T>& strip) {
 
 template <class S, class T>
 void select_strip(const Product<T>& product, const Strip<T>& strip) {
-  struct Winner {
-    Vec<T> value;
-    int64_t k[kLanes<T>];
-  };
-  RowStates<Winner> winners;
-  for (int64_t n = 0; n < strip.rows.size(); ++n) winners.at[n].value = splat<T>(S::kEmpty);
-  const auto times = [](Vec<T> x, Vec<T> y) { return S::times(x, y); };
-  // One instruction that passes over NaN, and a record of any NaN that it met.
-  Ints<T> met_nan{};
-  const auto better = [&](Vec<T> holder, Vec<T> term) {
-    met_nan |= is_nan(term);
-    return S::beats(term, holder) ? term : holder;
-  };
-  sweep_terms<T>(strip, product.a, product.b, times, S::kEmpty,
-                 [&](int64_t n, int64_t first, int count, const auto& term) {
-                   Winner& winner = winners.at[n];
-                   met_nan = Ints<T>{};
-                   const Vec<T> best = fold_terms(splat<T>(S::kEmpty), count, term, better);
-                   if (product.indices) {
-                     Ints<T> place{};
-                     for (int k = count - 1; k >= 0; --k) place = term(k) == best ? Ints<T>{} + k : place;
-                     const Ints<T> wins = S::beats(best, winner.value);
-                     for (int lane = 0; lane < kLanes<T>; ++lane) {
-                       if (wins[lane] != 0) winner.k[lane] = first + place[lane];
-                     }
-                   }
-                   winner.value = met_nan ? splat(kNaN<T>) : S::beats(best, winner.value) ? best : winner.value;
-                 });
+  RowStates<Vec<T>> values;
+  RowStates<std::array<int64_t, kLanes<T>>> winners;
+  std::fill_n(values.at, strip.rows.size(), splat<T>(S::kEmpty));
+  const auto better = [](Vec<T> holder, Vec<T> term) { return S::beats(term, holder) ? term : holder; };
+  // Absent entries of b have all bits set, which is a NaN, and no NaN term wins.
+  Specials<T> right;
+  strip.sweep(
+      [&](const Spot& spot) {
+        return reinterpret_bits<Vec<T>>(reinterpret_bits<Ints<T>>(right.watch(spot.load(product.b))) |
+                                        ~spot.lanes.mask<T>());
+      },
+      [&](int64_t n, int64_t row, int64_t first, int count, const Vec<T>* packed, const Ints<T>*) {
+        const T* scores = &product.a(strip.matrix, row, first);
+        const int64_t stride = product.a.column_stride;
+        const auto term = [&](int k) { return S::times(splat(scores[k * stride]), packed[k]); };
+        const Vec<T> best = fold_terms(splat<T>(S::kEmpty), count, term, better);
+        if (product.indices) {
+          Ints<T> place{};
+          for (int k = count - 1; k >= 0; --k) place = term(k) == best ? Ints<T>{} + k : place;
+
+          for (int lane = 0; lane < kLanes<T>; ++lane) {
+            if (S::beats(best[lane], values.at[n][lane])) winners.at[n][lane] = first + place[lane];
+          }
+        }
+        values.at[n] = better(values.at[n], best);
+      });
+
+  // A second pass, if a present term could be NaN.
+  Specials<T> left;
+  for (int64_t row = strip.rows.begin; row < strip.rows.end; ++row) {
+    const Interval own = strip.bands.terms(Interval::of(row), {strip.column, strip.column + kLanes<T>}, strip.depth);
+    for (int64_t k = own.begin; k < own.end; k += kLanes<T>) {
+      left.watch(Spot{strip.matrix, row, k, {0, lanes_at<T>(k, own.end)}}.load(product.a));
+    }
+  }
+  if (left.template can_make_nan<S>(right)) {
+    sweep_terms<T>(strip, product.a, product.b, S::template times<Vec<T>>, 0,
+                   [&](int64_t n, int64_t, int count, const auto& term) {
+                     for (int k = 0; k < count; ++k) values.at[n] = is_nan(term(k)) ? term(k) : values.at[n];
+                   });
+  }
+
   strip.each_row([&](int64_t n, const Spot& spot) {
-    const Winner& winner = winners.at[n];
-    spot.store(product.out, winner.value);
-    spot.store(product.record.value, winner.value);
+    spot.store(product.out, values.at[n]);
+    spot.store(product.record.value, values.at[n]);
     for (int lane = spot.lanes.first; product.indices && lane < spot.lanes.end; ++lane) {
-      const bool has_winner = S::beats(winner.value[lane], static_cast<T>(S::kEmpty));
-      product.indices(spot.matrix, spot.row, spot.column + lane) = has_winner ? winner.k[lane] : -1;
+      const bool has_winner = S::beats(values.at[n][lane], static_cast<T>(S::kEmpty));
+      product.indices(spot.matrix, spot.row, spot.column + lane) = has_winner ? winners.at[n][lane] : -1;
     }
   });
 }

@@ -77,20 +77,6 @@ struct NanRule : BestRule<S, T> {
   }
 };
 
-// Watches an operand for values that are not finite as it is packed.
-template <class T>
-struct Specials {
-  Ints<T> nan{}, above{}, below{};
-
-  SPARRING_INLINE Vec<T> watch(Vec<T> values) {
-    nan |= is_nan(values);
-    above |= values == kInfinity<T>;
-    below |= values == -kInfinity<T>;
-    return values;
-  }
-  [[nodiscard]] unsigned infinities() const { return (any(above) ? 1U : 0U) | (any(below) ? 2U : 0U); }
-};
-
 template <class S, class T, class Rule>
 void select_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
   tile.prefetch_next(product.a, product.b, product.out);
@@ -102,7 +88,7 @@ void select_tile(const Product<T>& product, const Tile& tile, const Workspace<T>
     multiply_block<Rule>(
         work, a, [&](Vec<T> values, int64_t, int64_t) { return left.watch(values); }, b,
         [&](Vec<T> values, int64_t, int64_t) { return right.watch(values); }, first);
-    if (any(left.nan | right.nan) || S::infinities_clash(left.infinities(), right.infinities())) {
+    if (left.template can_make_nan<S>(right)) {
       multiply_block<NanRule<S, T>>(work, a, Unchanged{}, b, Unchanged{}, first);
     }
   }

@@ -64,6 +64,26 @@ SPARRING_INLINE Ints<T> is_finite(Vec<T> x) {
   return x - x == 0;  // NOLINT(misc-redundant-expression): NaN for infinities and NaN
 }
 
+// Watches an operand for values that are not finite as it is packed.
+template <class T>
+struct Specials {
+  Vec<T> highest{}, lowest{}, last_nan{};
+
+  SPARRING_INLINE Vec<T> watch(Vec<T> values) {
+    highest = at_least(values, highest);
+    lowest = at_most(values, lowest);
+    last_nan = is_nan(values) ? values : last_nan;
+    return values;
+  }
+  template <class S>
+  [[nodiscard]] bool can_make_nan(const Specials& other) const {
+    return any(is_nan(last_nan + other.last_nan)) || S::infinities_clash(infinities(), other.infinities());
+  }
+  [[nodiscard]] unsigned infinities() const {
+    return (any(highest == kInfinity<T>) ? 1U : 0U) | (any(lowest == -kInfinity<T>) ? 2U : 0U);
+  }
+};
+
 // derivative_factor of core/log_method.h.
 template <class T>
 SPARRING_INLINE Vec<T> derivative_factors(Vec<T> score, Vec<T> shift) {

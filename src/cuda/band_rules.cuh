@@ -3,7 +3,8 @@
 //
 //   X, Cell, Result               an element of the left operand, a running output, a finished one
 //   x_padding(), y_padding()
-//   x_from(corner), y_from(corner)  functions from (line, k), counted from the corner, to an operand's element
+//   x_from(corner), y_from(corner)  a Source of an operand's lines, from (line, k) = corner on
+//   x_of(raw), y_of(raw)          an element, from what its Source loaded
 //   start(own), step(cell, x, y, k), drain(cell), result(cell)
 //   out_from(corner)              a function (row, column, result, shift) that stores, or returns false to ask for
 //   `exact` exact                         a reduction, as in lines.cuh
@@ -14,14 +15,20 @@
 
 namespace sparring::cuda::band {
 
-// Part of one matrix, with offsets that fit in an int.
+// For factors that fit in an int: one instruction.
+__device__ __forceinline__ int64_t wide_product(int64_t x, int64_t y) {
+  return int64_t{static_cast<int>(x)} * static_cast<int>(y);
+}
+
+// Part of one matrix, with a corner and offsets that fit in an int: see `fit_windows`.
 template <class T>
 struct Window {
   T* data;
   int row_stride, column_stride;
 
   __device__ __forceinline__ Window(const Matrices<T>& array, Position corner)
-      : data(array.data + array.offset(corner.matrix, corner.row, corner.column)),
+      : data(array.data + (corner.matrix * array.batch_stride + wide_product(corner.row, array.row_stride) +
+                           wide_product(corner.column, array.column_stride))),
         row_stride(static_cast<int>(array.row_stride)),
         column_stride(static_cast<int>(array.column_stride)) {}
   __device__ __forceinline__ T& operator()(int row, int column) const {
@@ -29,9 +36,53 @@ struct Window {
   }
 };
 
+// N arrays that are read together, for one element of an operand.
+template <class T, int N>
+struct Source {
+  static constexpr int kArrays = N;
+  struct Raw {
+    T item[N];
+  };
+  // Elements that lie a fixed number of lines and columns apart.
+  struct Run {
+    const T* first[N];
+    int step[N];
+
+    __device__ __forceinline__ Raw operator[](int n) const {
+      Raw raw;
+#pragma unroll
+      for (int array = 0; array < N; ++array) raw.item[array] = __ldg(first[array] + n * step[array]);
+      return raw;
+    }
+  };
+
+  Window<const T> windows[N];
+
+  __device__ __forceinline__ Run run(int line, int k, int line_step, int k_step) const {
+    Run run;
+#pragma unroll
+    for (int array = 0; array < N; ++array) {
+      run.first[array] = &windows[array](line, k);
+      run.step[array] = line_step * windows[array].row_stride + k_step * windows[array].column_stride;
+    }
+    return run;
+  }
+};
+
+template <class T, class... More>
+__device__ __forceinline__ auto source_at(Position corner, const Matrices<const T>& array, const More&... more) {
+  return Source<T, 1 + sizeof...(More)>{{Window<const T>(array, corner), Window<const T>(more, corner)...}};
+}
+
 template <class... Arrays>
-bool fit_windows(const Arrays&... arrays) {
-  return (... && (std::abs(arrays.row_stride) + std::abs(arrays.column_stride) < 1 << 21));
+bool fit_windows(const Bands& bands, const Arrays&... arrays) {
+  constexpr int64_t kFurthest = 1 << 28;
+  const auto near = [](Diagonals band) { return !band.is_banded() || std::abs(band.lower) + band.width() < kFurthest; };
+  const auto fits = [](const Layout& array) {
+    return std::abs(array.row_stride) + std::abs(array.column_stride) < 1 << 21 &&
+           array.rows + array.columns < kFurthest;
+  };
+  return near(bands.a) && near(bands.b) && near(bands.out) && (... && fits(arrays));
 }
 
 // The defaults: the operands of a product as they are, summed in ordinary arithmetic.
@@ -54,8 +105,10 @@ struct PlainRule {
 
   __device__ static T x_padding() { return 0; }
   __device__ static T y_padding() { return 0; }
-  __device__ __forceinline__ auto x_from(Position corner) const { return Window(x, corner); }
-  __device__ __forceinline__ auto y_from(Position corner) const { return Window(y, corner); }
+  __device__ __forceinline__ auto x_from(Position corner) const { return source_at(corner, x); }
+  __device__ __forceinline__ auto y_from(Position corner) const { return source_at(corner, y); }
+  __device__ __forceinline__ static T x_of(typename Source<T, 1>::Raw raw) { return raw.item[0]; }
+  __device__ __forceinline__ static T y_of(typename Source<T, 1>::Raw raw) { return raw.item[0]; }
   __device__ __forceinline__ static Cell start(T) { return {}; }
   __device__ __forceinline__ static void step(Cell& cell, T left, T right, int) { cell.sum += left * right; }
   __device__ __forceinline__ static void drain(Cell& cell) { cell = {0, cell.total + cell.sum}; }
@@ -107,7 +160,8 @@ struct Watch {
   }
 };
 
-// No number is safe padding for max_times, so absent entries are NaN and NaN terms are passed over.
+// Absent entries hold the empty value, which can only show as NaN. For max_times no number is safe, so they are NaN,
+// NaN terms are passed over, and the operands are watched for real ones.
 template <class S, class T, bool Indices>
 struct SelectRule : PlainRule<T> {
   struct Alone {
@@ -115,11 +169,11 @@ struct SelectRule : PlainRule<T> {
   };
   using Cell = std::conditional_t<Indices, Winner<T>, Alone>;
   using Result = Cell;
-  static constexpr bool kWatches = true;
+  static constexpr bool kWatches = !S::kEmptyAbsorbs;
   SelectLines<S, T> exact;
 
-  __device__ static T x_padding() { return kNaN<T>; }
-  __device__ static T y_padding() { return kNaN<T>; }
+  __device__ static T x_padding() { return kWatches ? kNaN<T> : static_cast<T>(S::kEmpty); }
+  __device__ static T y_padding() { return x_padding(); }
   // Whether a present term could be NaN. The whole block calls this.
   __device__ __forceinline__ static bool spoils(const Watch<T>& left, const Watch<T>& right) {
     if (!__syncthreads_or(!(left.highest + right.highest - left.lowest - right.lowest < kInfinity<T>))) return false;
@@ -132,7 +186,7 @@ struct SelectRule : PlainRule<T> {
   __device__ __forceinline__ static void step(Cell& cell, T left, T right, int k) {
     const T term = S::times(left, right);
     if constexpr (Indices) cell.k = S::beats(term, cell.value) ? k : cell.k;
-    cell.value = S::pick_ignoring_nan(cell.value, term);
+    cell.value = kWatches ? S::pick_ignoring_nan(cell.value, term) : pick<S>(cell.value, term);
   }
   __device__ __forceinline__ static void drain(Cell&) {}
   __device__ __forceinline__ static Result result(Cell cell) { return cell; }
@@ -140,19 +194,19 @@ struct SelectRule : PlainRule<T> {
   // `first_k` is what the steps' k count from.
   __device__ __forceinline__ auto out_from(Position corner, int64_t first_k) const {
     const Product<T>& product = exact.problem;
-    return [first_k, out = Window(product.out, corner), value = Window(product.record.value, corner),
-            records = static_cast<bool>(product.record.value),
+    return [first_k, out = Window(product.out, corner),
+            value = Window(product.record.value ? product.record.value : product.out, corner),
             indices = Window(product.indices, corner)](int row, int column, Result best, T) {
       out(row, column) = best.value;
-      if (records) value(row, column) = best.value;
+      if constexpr (Indices) value(row, column) = best.value;
       if constexpr (Indices) indices(row, column) = best.value == static_cast<T>(S::kEmpty) ? -1 : first_k + best.k;
-      return true;
+      return !is_nan(best.value);
     };
   }
 };
 
 // The certified log product, with shifts that the schedule finds in its own tiles.
-template <class T>
+template <class T, bool Records>
 struct LogRule : PlainRule<T> {
   static constexpr bool kShiftsLines = true;
   // A band's derivatives form each weight as exp((a + b) - value). Above this, rounding a + b would move the weights
@@ -164,39 +218,38 @@ struct LogRule : PlainRule<T> {
   __device__ static T x_padding() { return -kInfinity<T>; }
   __device__ static T y_padding() { return -kInfinity<T>; }
   __device__ __forceinline__ auto out_from(Position corner) const {
-    const Record<T>& record = exact.problem.record;
-    return [floor = floor, out = Window(exact.problem.out, corner), value = Window(record.value, corner),
-            sum = Window(record.sum, corner), has_value = static_cast<bool>(record.value),
-            has_sum = static_cast<bool>(record.sum)](int row, int column, T total, T shift) {
+    // An absent part of the record is written to the result instead, before the result is.
+    const Product<T>& product = exact.problem;
+    const auto or_out = [&](const Matrices<T>& array) { return Window(array ? array : product.out, corner); };
+    return [floor = floor, out = Window(product.out, corner), value = or_out(product.record.value),
+            sum = or_out(product.record.sum)](int row, int column, T total, T shift) {
       const T result = add_log(shift, total);
+      if constexpr (Records) {
+        sum(row, column) = -total * fast_exp(shift - result);
+        value(row, column) = result;
+      }
       out(row, column) = result;
-      if (has_value) value(row, column) = result;
-      if (has_sum) sum(row, column) = -total * fast_exp(shift - result);
-      return total >= floor && (!has_sum || std::abs(result) < kLargestRecorded);
+      return (total >= floor) & (!Records || std::abs(result) < kLargestRecorded);
     };
   }
 };
 
-template <class T>
-__device__ __forceinline__ auto factors(const Matrices<const T>& scores, const Matrices<const T>& shifts,
-                                        Position corner) {
-  return [own = Window(scores, corner), shift = Window(shifts, {corner.matrix, corner.row, 0})](int line, int k) {
-    return fast_exp(own(line, k) - shift(line, 0));
-  };
-}
-
-// The same with shifts that were found beforehand, shaped [batch, lines, 1].
-template <class T>
-struct ShiftedLogRule : LogRule<T> {
+// The same with shifts that were found beforehand, shaped [batch, lines, 1] with a column stride of 0.
+template <class T, bool Records>
+struct ShiftedLogRule : LogRule<T, Records> {
   static constexpr bool kShiftsLines = false;
   Matrices<const T> x_shift, y_shift;
 
   __device__ static T x_padding() { return 0; }
   __device__ static T y_padding() { return 0; }
-  __device__ __forceinline__ auto x_from(Position corner) const { return factors(this->x, x_shift, corner); }
-  __device__ __forceinline__ auto y_from(Position corner) const { return factors(this->y, y_shift, corner); }
+  __device__ __forceinline__ auto x_from(Position corner) const { return source_at(corner, this->x, x_shift); }
+  __device__ __forceinline__ auto y_from(Position corner) const { return source_at(corner, this->y, y_shift); }
+  __device__ __forceinline__ static T x_of(typename Source<T, 2>::Raw raw) {
+    return fast_exp(raw.item[0] - raw.item[1]);
+  }
+  __device__ __forceinline__ static T y_of(typename Source<T, 2>::Raw raw) { return x_of(raw); }
   __device__ __forceinline__ auto out_from(Position corner) const {
-    return [store = LogRule<T>::out_from(corner), rows = Window(x_shift, {corner.matrix, corner.row, 0}),
+    return [store = LogRule<T, Records>::out_from(corner), rows = Window(x_shift, {corner.matrix, corner.row, 0}),
             columns = Window(y_shift, {corner.matrix, corner.column, 0})](int row, int column, T total, T) {
       return store(row, column, total, rows(row, 0) + columns(column, 0));
     };
@@ -217,15 +270,16 @@ struct GradientRule : PlainRule<T> {
 
   __device__ static X x_padding() { return {kInfinity<T>, 0}; }
   __device__ static T y_padding() { return -kInfinity<T>; }
-  __device__ __forceinline__ auto own_from(Position corner) const { return Window(exact.problem.a, corner); }
+  __device__ __forceinline__ auto own_from(Position corner) const { return source_at(corner, exact.problem.a); }
   __device__ __forceinline__ auto x_from(Position corner) const {
     const Record<T>& record = exact.problem.record;
-    return [factors = Window(this->x, corner), values = Window(record.value, corner),
-            sums = Window(record.sum, corner)](int row, int column) {
-      const T factor = factors(row, column), value = values(row, column), sum = sums(row, column);
-      const bool passes = sum != 0 && factor != 0;
-      return X{passes ? value : kInfinity<T>, passes ? fast_divide(factor, -sum) : 0};
-    };
+    return source_at(corner, this->x, record.value, record.sum);
+  }
+  __device__ __forceinline__ static X x_of(typename Source<T, 3>::Raw raw) {
+    const auto [factor, value, sum] = raw.item;
+    const bool passes = sum != 0 && factor != 0;
+    const T scale = fast_divide(factor, -sum);
+    return {passes ? value : kInfinity<T>, passes ? scale : 0};
   }
   __device__ __forceinline__ static Cell start(T own) { return {own, 0, 0}; }
   __device__ __forceinline__ static void step(Cell& cell, X weights, T other, int) {
@@ -240,7 +294,7 @@ struct GradientRule : PlainRule<T> {
 
 template <class Rule>
 __device__ __forceinline__ auto output_store(const Rule& rule, Position corner, int64_t first_k) {
-  if constexpr (Rule::kWatches) {
+  if constexpr (requires { rule.out_from(corner, first_k); }) {
     return rule.out_from(corner, first_k);
   } else {
     return rule.out_from(corner);
@@ -268,6 +322,8 @@ struct Span {
   __device__ __forceinline__ Span(Interval interval, int64_t origin, int limit)
       : begin(static_cast<int>(at_most<int64_t>(at_least(interval.begin - origin, 0), limit))),
         end(static_cast<int>(at_least<int64_t>(at_most<int64_t>(interval.end - origin, limit), begin))) {}
+  __device__ __forceinline__ Span(int first, int beyond, int origin, int limit)
+      : begin(min(max(first - origin, 0), limit)), end(max(min(beyond - origin, limit), begin)) {}
   __device__ __forceinline__ bool has(int position) const {
     return static_cast<unsigned>(position - begin) < static_cast<unsigned>(end - begin);
   }

@@ -9,11 +9,15 @@
 
 namespace sparring::cuda::band::strips {
 
+// Nine warps: a group of a band whose half-width is a power of two has just over a power of two of elements.
+inline constexpr int kBlock = 9 * kWarp;
+
 // One operand's share of a strip. Line l reaches k = l ... l + width - 1, both counted from the strip's corner.
 struct Side {
   int lines;
   int width;
-  int pitch;  // odd, so that neighbouring groups use different banks
+  int pitch;     // odd, so that neighbouring groups use different banks
+  int way_bits;  // log2 of how many groups the block walks at once
   bool along_depth;
   Divisor by_width;
 
@@ -22,6 +26,7 @@ struct Side {
       : lines(lines),
         width(static_cast<int>(width)),
         pitch((this->width + 3) | 1),
+        way_bits(std::bit_width(static_cast<unsigned>(std::max(1, kBlock / (4 * this->width)))) - 1),
         along_depth(std::abs(layout.column_stride) <= std::abs(layout.row_stride)),
         by_width(width) {}
   [[nodiscard]] SPARRING_INLINE int size() const { return lines / 4 * pitch; }
@@ -31,55 +36,92 @@ struct Plan {
   Side x, y, out;
   int diagonals;  // of groups
   int group_bits;
-  Numbering strips;
+  int strips;  // in each matrix
+  Divisor by_strips;
   int bytes;
 
   // The slot of a result. The skew spreads the rows of neighbouring threads over the banks.
   [[nodiscard]] SPARRING_INLINE int result_slot(int row, int slot) const { return row * out.width + slot + row / 4; }
 };
 
-// Calls visit(line, k, value) for each element that exists. AtOnce loads are in flight before the first is used.
-template <int AtOnce = 4, class Load, class Visit>
-__device__ __forceinline__ void gather(const Side& side, Span lines, Span depths, const Load& load,
-                                       const Visit& visit) {
-  const Span outer = side.along_depth ? lines : depths;
-  const int end = outer.end * side.width;
-  for (int first = outer.begin * side.width + threadIdx.x; first < end; first += AtOnce * kThreads) {
-    std::remove_cvref_t<decltype(load(0, 0))> values[AtOnce];
-    int line[AtOnce], k[AtOnce];
-    bool exists[AtOnce];
-#pragma unroll
-    for (int n = 0; n < AtOnce; ++n) {
-      const int index = first + n * kThreads;
-      const int major = side.by_width.divide(index);
-      const int minor = major + (index - major * side.width);
-      line[n] = side.along_depth ? major : minor - (side.width - 1);
-      k[n] = side.along_depth ? minor : major;
-      exists[n] = lines.has(line[n]) && depths.has(k[n]);
-      if (exists[n]) values[n] = load(line[n], k[n]);
-    }
-#pragma unroll
-    for (int n = 0; n < AtOnce; ++n) {
-      if (exists[n]) visit(line[n], k[n], values[n]);
+// Elements (line + n * step, k + n * step) for n below `count`. The step is whole groups, so they are evenly spaced in
+// shared memory as well as in global memory, and need no index arithmetic of their own.
+struct Trail {
+  int line, k, step, count;
+};
+
+// Calls visit(trail) on trails that cover the elements that exist. Neighbouring threads get neighbours in memory.
+template <class Visit>
+__device__ __forceinline__ void walk(const Side& side, Span lines, Span depths, const Visit& visit) {
+  const int step_bits = side.way_bits + 2;
+  const int step = 1 << step_bits;
+  for (int index = threadIdx.x; index < side.width << step_bits; index += kBlock) {
+    const int major = side.by_width.divide(index);
+    const int minor = major + (index - major * side.width);
+    const int line = side.along_depth ? major : minor - (side.width - 1);
+    const int k = side.along_depth ? minor : major;
+    const int first = (max(max(lines.begin - line, depths.begin - k), 0) + step - 1) >> step_bits;
+    const int end = (min(lines.end - line, depths.end - k) + step - 1) >> step_bits;
+    if (first < end) visit(Trail{line + first * step, k + first * step, step, end - first});
+  }
+}
+
+// Where a trail lies in shared memory.
+template <class Element>
+struct Spaced {
+  Element* first;
+  int step;
+  __device__ __forceinline__ Element& operator[](int n) const { return first[n * step]; }
+};
+
+template <class Element>
+__device__ __forceinline__ Spaced<Element> in_groups(Four<Element>* groups, const Side& side, Trail trail) {
+  return {groups[(trail.line >> 2) * (side.pitch - 4) + trail.k].line + (trail.line & 3), trail.step * side.pitch};
+}
+
+template <class Result>
+__device__ __forceinline__ Spaced<Result> in_results(Result* results, const Plan& plan, Trail trail) {
+  return {results + plan.result_slot(trail.line, trail.k - trail.line), plan.result_slot(trail.step, 0)};
+}
+
+// A single array is copied as it is, asynchronously.
+template <class Arrays, class Element, class Convert>
+__device__ __forceinline__ void stage(const Arrays& source, Trail trail, Spaced<Element> target,
+                                      const Convert& convert) {
+  const auto run = source.run(trail.line, trail.k, trail.step, trail.step);
+#pragma unroll(Arrays::kArrays == 1 ? 4 : 8)
+  for (int n = 0; n < trail.count; ++n) {
+    if constexpr (Arrays::kArrays == 1) {
+      copy_async(&target[n], run.first[0] + n * run.step[0]);
+    } else {
+      target[n] = convert(run[n]);
     }
   }
 }
 
 template <class Element>
 __device__ __forceinline__ void pad(Four<Element>* groups, const Side& side, Element padding) {
-  for (int index = threadIdx.x; index < side.size(); index += kThreads)
+#pragma unroll 1
+  for (int index = threadIdx.x; index < side.size(); index += kBlock)
     groups[index] = {{padding, padding, padding, padding}};
 }
 
-template <class Element>
-__device__ __forceinline__ Element& element_of(Four<Element>* groups, const Side& side, int line, int k) {
-  return groups[(line >> 2) * (side.pitch - 4) + k].line[line & 3];
+// Looks over the elements that this thread staged.
+template <class T>
+__device__ __forceinline__ Watch<T> watch(Four<T>* groups, const Side& side, Span lines, Span depths) {
+  Watch<T> seen;
+  walk(side, lines, depths, [&](Trail trail) {
+    const Spaced<T> values = in_groups(groups, side, trail);
+#pragma unroll 4
+    for (int n = 0; n < trail.count; ++n) seen.see(values[n]);
+  });
+  return seen;
 }
 
 // Replaces each line of both operands by exp(line - its maximum). y's groups follow x's, and so do its shifts.
 template <class T>
 __device__ __forceinline__ void shift_lines(const Plan& plan, Four<T>* x, Four<T>* y, T* shifts) {
-  for (int line = threadIdx.x; line < plan.x.lines + plan.y.lines; line += kThreads) {
+  for (int line = threadIdx.x; line < plan.x.lines + plan.y.lines; line += kBlock) {
     const bool of_x = line < plan.x.lines;
     const int own = of_x ? line : line - plan.x.lines;
     const int count = (of_x ? plan.x.width : plan.y.width) + 3;
@@ -97,7 +139,11 @@ __device__ __forceinline__ void shift_lines(const Plan& plan, Four<T>* x, Four<T
 template <class Rule>
 __device__ __forceinline__ void multiply(const Plan& plan, const Four<typename Rule::X>* x,
                                          const Four<typename Rule::Value>* y, int lag, typename Rule::Result* results) {
-  for (int task = threadIdx.x; task < plan.diagonals << plan.group_bits; task += kThreads) {
+  // A gradient has few outputs with long sums. If half the threads would idle, each half-warp takes half of the terms.
+  const int tasks = plan.diagonals << plan.group_bits;
+  const bool halved = Rule::kReadsOwn && plan.group_bits >= 4 && 2 * tasks <= kBlock;
+  const int half = halved ? threadIdx.x % kWarp / 16 : 0;
+  for (int task = halved ? threadIdx.x / kWarp * 16 + threadIdx.x % 16 : threadIdx.x; task < tasks; task += kBlock) {
     const int diagonal = task >> plan.group_bits;
     const int group = task - (diagonal << plan.group_bits);
     const int offset = lag - 4 * diagonal;
@@ -116,22 +162,33 @@ __device__ __forceinline__ void multiply(const Plan& plan, const Four<typename R
     each_cell([&](int n, bool stored, int at) {
       cells[n] = Rule::start(Rule::kReadsOwn && stored ? own[at] : typename Rule::Result{});
     });
-    const int end = min(plan.x.width + 3, plan.y.width + 3 - offset);
+    int begin = max(0, -offset);
+    int end = min(plan.x.width + 3, plan.y.width + 3 - offset);
+    if (halved) {
+      const int middle = (begin + end) / 2;
+      begin = half == 0 ? begin : middle;
+      end = half == 0 ? middle : end;
+    }
 #pragma unroll 2
-    for (int k = max(0, -offset); k < end; ++k) {
+    for (int k = begin; k < end; ++k) {
       const auto xs = left[k];
       const auto ys = right[k];
 #pragma unroll
       for (int n = 0; n < 16; ++n) Rule::step(cells[n], xs.line[n / 4], ys.line[n % 4], 4 * group + k);
     }
+    if (halved) __syncwarp();
     each_cell([&](int n, bool stored, int at) {
-      if (stored) own[at] = Rule::result(cells[n]);
+      auto result = Rule::result(cells[n]);
+      if constexpr (Rule::kReadsOwn) {
+        if (halved) result += __shfl_xor_sync(kWholeWarp, result, 16);
+      }
+      if (stored && half == 0) own[at] = result;
     });
   }
 }
 
 template <class Rule>
-__global__ void __launch_bounds__(kThreads, sizeof(typename Rule::Value) == 4 ? (Rule::kReadsOwn ? 3 : 4) : 2)
+__global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Value) == 4 ? (Rule::kReadsOwn ? 3 : 4) : 2)
     kernel(const __grid_constant__ Rule rule, const __grid_constant__ Bands bands, const __grid_constant__ Plan plan) {
   using T = typename Rule::Value;
   auto* x = dynamic_shared<Four<typename Rule::X>>();
@@ -139,54 +196,58 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Rule::Value) == 4 ? 
   auto* shifts = reinterpret_cast<T*>(y + plan.y.size());
   auto* results = reinterpret_cast<typename Rule::Result*>(shifts + plan.x.lines + plan.y.lines);
 
-  const Position strip = plan.strips[blockIdx.x];
-  const Interval whole{0, rule.out.rows};
-  const int64_t top = strip.row * plan.x.lines;
-  const Position corner{strip.matrix, top, top - bands.out.lower};
-  const int64_t x_first = top - bands.a.lower;
-  const int64_t y_first = corner.column - bands.b.upper;
-  const Span rows(whole, top, plan.x.lines);
-  const Span columns(whole, corner.column, plan.y.lines);
-  const Interval depths = bands.a.reach({top, top + plan.x.lines}) & whole;
+  const unsigned matrix = plan.by_strips.divide(blockIdx.x);
+  const int size = static_cast<int>(rule.out.rows);
+  const int top = (blockIdx.x - matrix * plan.strips) * plan.x.lines;
+  const int left = top - static_cast<int>(bands.out.lower);
+  const int x_first = top - static_cast<int>(bands.a.lower);
+  const int y_first = left - static_cast<int>(bands.b.upper);
+  const Position corner{matrix, top, left};
+  const Span rows(0, size, top, plan.x.lines);
+  const Span columns(0, size, left, plan.y.lines);
+  const Span x_depths(0, size, x_first, plan.x.lines + plan.x.width - 1);
+  const Span y_depths(x_first + x_depths.begin, x_first + x_depths.end, y_first, plan.y.lines + plan.y.width);
 
   pad(x, plan.x, Rule::x_padding());
   pad(y, plan.y, Rule::y_padding());
   __syncthreads();
-  Watch<T> x_watch, y_watch;
-  gather(plan.x, rows, Span(depths, x_first, plan.x.lines + plan.x.width), rule.x_from({strip.matrix, top, x_first}),
-         [&](int line, int k, auto value) {
-           element_of(x, plan.x, line, k) = value;
-           if constexpr (Rule::kWatches) x_watch.see(value);
-         });
-  gather(plan.y, columns, Span(depths, y_first, plan.y.lines + plan.y.width),
-         rule.y_from({strip.matrix, corner.column, y_first}), [&](int line, int k, T value) {
-           element_of(y, plan.y, line, k) = value;
-           if constexpr (Rule::kWatches) y_watch.see(value);
-         });
+  walk(plan.y, columns, y_depths, [&](Trail trail) {
+    stage(rule.y_from({matrix, left, y_first}), trail, in_groups(y, plan.y, trail), Nothing{});
+  });
   if constexpr (Rule::kReadsOwn) {
-    gather(plan.out, rows, columns, rule.own_from(corner),
-           [&](int row, int column, T value) { results[plan.result_slot(row, column - row)] = value; });
+    walk(plan.out, rows, columns,
+         [&](Trail trail) { stage(rule.own_from(corner), trail, in_results(results, plan, trail), Nothing{}); });
   }
+  walk(plan.x, rows, x_depths, [&](Trail trail) {
+    stage(rule.x_from({matrix, top, x_first}), trail, in_groups(x, plan.x, trail),
+          [](auto raw) { return Rule::x_of(raw); });
+  });
+  commit_copies();
+  await_copies<0>();
   bool spoilt = false;
-  if constexpr (Rule::kWatches) spoilt = Rule::spoils(x_watch, y_watch);
+  if constexpr (Rule::kWatches)
+    spoilt = Rule::spoils(watch(x, plan.x, rows, x_depths), watch(y, plan.y, columns, y_depths));
   __syncthreads();
   if constexpr (Rule::kShiftsLines) shift_lines(plan, x, y, shifts);
 
-  multiply<Rule>(plan, x, y, static_cast<int>(x_first - y_first), results);
+  multiply<Rule>(plan, x, y, x_first - y_first, results);
   __syncthreads();
 
   const auto store = output_store(rule, corner, x_first);
-  const auto stored = [&](int row, int column) {
-    const T shift = Rule::kShiftsLines ? shifts[row] + shifts[plan.x.lines + column] : 0;
-    return store(row, column, results[plan.result_slot(row, column - row)], shift) && !spoilt;
-  };
-  const auto position = [](int, int) { return 0; };
-  bool all_stored = true;
-  gather(plan.out, rows, columns, position, [&](int row, int column, int) { all_stored &= stored(row, column); });
-  if (all_stored) return;
-  // A thread meets the same outputs again, so these stores follow the ones above.
-  gather<1>(plan.out, rows, columns, position, [&](int row, int column, int) {
-    if (!stored(row, column)) compute_exactly(rule, bands, {strip.matrix, top + row, corner.column + column});
+  walk(plan.out, rows, columns, [&](Trail trail) {
+    const auto own = in_results(results, plan, trail);
+    const auto stored = [&](int n) {
+      const int row = trail.line + n * trail.step, column = trail.k + n * trail.step;
+      return store(row, column, own[n], Rule::kShiftsLines ? shifts[row] + shifts[plan.x.lines + column] : 0);
+    };
+    bool all_stored = !spoilt;
+#pragma unroll 4
+    for (int n = 0; n < trail.count; ++n) all_stored &= stored(n);
+#pragma unroll 1
+    for (int n = 0; !all_stored && n < trail.count; ++n) {
+      if (stored(n) && !spoilt) continue;
+      compute_exactly(rule, bands, {matrix, top + trail.line + n * trail.step, left + trail.k + n * trail.step});
+    }
   });
 }
 
@@ -205,14 +266,15 @@ bool run(const Call& call, const Rule& rule, const Bands& bands) {
     plan.x = Side(rows, bands.a.width(), rule.x);
     plan.y = Side(rows + 4 * (plan.diagonals - 1), bands.b.width(), rule.y);
     plan.out = Side(rows, bands.out.width(), rule.out);
-    plan.strips = Numbering({rule.out.batch, ceil_div(rule.out.rows, rows), 1});
+    plan.strips = static_cast<int>(ceil_div(rule.out.rows, rows));
+    plan.by_strips = Divisor(plan.strips);
     plan.bytes = static_cast<int>(plan.x.size() * sizeof(Four<typename Rule::X>) + plan.y.size() * sizeof(Four<T>) +
                                   (plan.x.lines + plan.y.lines) * sizeof(T) +
                                   plan.result_slot(rows, 0) * sizeof(typename Rule::Result));
-    const bool fills_gpu = plan.strips.count() >= 2 * gpu(call).multiprocessors;
+    const bool fills_gpu = rule.out.batch * plan.strips >= 2 * gpu(call).multiprocessors;
     const int room = Rule::kReadsOwn ? kRoomyBytes * 4 / 3 : kRoomyBytes;
     if (rows == kShortest ? plan.bytes <= kPortableSharedBytes : plan.bytes <= room && fills_gpu) {
-      launch<kernel<Rule>>(call, {plan.strips.count(), kThreads, plan.bytes}, rule, bands, plan);
+      launch<kernel<Rule>>(call, {rule.out.batch * plan.strips, kBlock, plan.bytes}, rule, bands, plan);
       return true;
     }
   }

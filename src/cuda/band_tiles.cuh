@@ -17,51 +17,82 @@ inline constexpr int kResultPitch = kTile + 1;
 inline constexpr int kDrainDepth = 256;
 inline constexpr int64_t kLongestSum = 256 * kDrainDepth;
 
-// A thread's share of one operand's tile, on its way from global to shared memory.
-template <class Element>
+// A thread's share of one operand's steps, on their way from global to shared memory.
+template <class Arrays>
 class Share {
  public:
-  __device__ __forceinline__ Share(const Layout& layout, const Diagonals& band, int64_t first_line)
-      : along_depth_(std::abs(layout.column_stride) <= std::abs(layout.row_stride)),
-        lines_(static_cast<int>(at_most<int64_t>(layout.rows - first_line, kTile))),
-        reach_(band.reach(Interval::of(first_line))) {}
-
-  // `load` counts from the tile's corner at k = first.
-  template <class Load>
-  __device__ __forceinline__ void fetch(const Load& load, int64_t first, int64_t end, Element padding) {
-    const int depth = static_cast<int>(at_most<int64_t>(end - first, kStep));
-    const Span diagonals(reach_, first - kTile, kTile + kStep);
-    each([&](int n, int line, int k) {
-      exists_[n] = line < lines_ && k < depth && diagonals.has(k - line + kTile);
-      values_[n] = exists_[n] ? load(line, k) : padding;
-    });
+  // `source` counts from the tile's first line and from k = first.
+  __device__ __forceinline__ Share(const Arrays& source, const Layout& layout, const Diagonals& band,
+                                   int64_t first_line, int64_t first, int length)
+      : lines_(static_cast<int>(at_most<int64_t>(layout.rows - first_line, kTile))),
+        diagonals_(band.reach(Interval::of(first_line)), first - kTile, length + kStep + kTile) {
+    const bool along_depth = std::abs(layout.column_stride) <= std::abs(layout.row_stride);
+    line_ = along_depth ? threadIdx.x / kStep : threadIdx.x % kTile;
+    k_ = along_depth ? threadIdx.x % kStep : threadIdx.x / kTile;
+    line_step_ = along_depth ? kBlock / kStep : 0;
+    k_step_ = along_depth ? 0 : kBlock / kTile;
+    run_ = source.run(line_, k_, line_step_, k_step_);
+#pragma unroll
+    for (int array = 0; array < Arrays::kArrays; ++array) advance_[array] = kStep * source.windows[array].column_stride;
   }
 
-  template <class See>
-  __device__ __forceinline__ void deliver(Four<Element>* tile, const See& see) const {
-    each([&](int n, int line, int k) {
-      reinterpret_cast<Element*>(tile)[k * 4 * kGroups + line] = values_[n];
-      if (exists_[n]) see(values_[n]);
-    });
+  // Starts the loads of the step at `first`, which follows the one before.
+  __device__ __forceinline__ void fetch(int first, int length) {
+    const bool whole = lines_ == kTile && first + kStep <= length && diagonals_.has(first + 1) &&
+                       diagonals_.has(first + kStep - 1 + kTile);
+    if (whole) {
+      exists_ = kAll;
+#pragma unroll
+      for (int n = 0; n < kPerThread; ++n) values_[n] = run_[n];
+    } else {
+      exists_ = 0;
+#pragma unroll
+      for (int n = 0; n < kPerThread; ++n) {
+        const int line = line_ + n * line_step_, k = first + k_ + n * k_step_;
+        if ((line < lines_) & (k < length) & diagonals_.has(k - line + kTile)) {
+          values_[n] = run_[n];
+          exists_ |= 1U << n;
+        }
+      }
+    }
+#pragma unroll
+    for (int array = 0; array < Arrays::kArrays; ++array) run_.first[array] += advance_[array];
+  }
+
+  template <class Element, class Convert>
+  __device__ __forceinline__ void deliver(Four<Element>* tile, Element padding, const Convert& convert) const {
+    Element* first = reinterpret_cast<Element*>(tile) + k_ * 4 * kGroups + line_;
+    const int step = k_step_ * 4 * kGroups + line_step_;
+    if (exists_ == kAll) {
+#pragma unroll
+      for (int n = 0; n < kPerThread; ++n) first[n * step] = convert(values_[n]);
+      return;
+    }
+#pragma unroll
+    for (int n = 0; n < kPerThread; ++n) first[n * step] = (exists_ >> n & 1) != 0 ? convert(values_[n]) : padding;
+  }
+
+  // A finite sum shows that all are finite, and its additions leave the pipe that max runs on alone.
+  template <class T>
+  __device__ __forceinline__ void show(Watch<T>& watch) const {
+    T sum = values_[0].item[0];
+#pragma unroll
+    for (int n = 1; n < kPerThread; ++n) sum += values_[n].item[0];
+    if (std::abs(sum) < kInfinity<T>) return;
+#pragma unroll
+    for (int n = 0; n < kPerThread; ++n) watch.see(values_[n].item[0]);
   }
 
  private:
-  template <class Visit>
-  __device__ __forceinline__ void each(const Visit& visit) const {
-    if (along_depth_) {
-#pragma unroll
-      for (int n = 0; n < kPerThread; ++n) visit(n, threadIdx.x / kStep + n * (kBlock / kStep), threadIdx.x % kStep);
-    } else {
-#pragma unroll
-      for (int n = 0; n < kPerThread; ++n) visit(n, threadIdx.x % kTile, threadIdx.x / kTile + n * (kBlock / kTile));
-    }
-  }
-
-  bool along_depth_;
+  static constexpr unsigned kAll = (1U << kPerThread) - 1;
   int lines_;
-  Interval reach_;
-  Element values_[kPerThread];
-  bool exists_[kPerThread];
+  Span diagonals_;  // of k - line + kTile
+  int line_, k_, line_step_, k_step_;
+  typename Arrays::Run run_;
+  int advance_[Arrays::kArrays];
+  // A slot that does not exist keeps an earlier element of this operand, or 0.
+  typename Arrays::Raw values_[kPerThread] = {};
+  unsigned exists_ = 0;
 };
 
 template <class Rule>
@@ -69,7 +100,9 @@ inline constexpr int kStageBytes =
     kStep * kGroups * (sizeof(Four<typename Rule::X>) + sizeof(Four<typename Rule::Value>));
 
 template <class Rule>
-__global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 8 ? 4 : 2)
+__global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 4   ? 5
+                                          : sizeof(typename Rule::Cell) <= 8 ? 3
+                                                                             : 2)
     kernel(const __grid_constant__ Rule rule, const __grid_constant__ Bands bands, const Numbering tiles) {
   using T = typename Rule::Value;
   using X = typename Rule::X;
@@ -111,7 +144,7 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 8 ? 4 :
     }
   };
   if constexpr (Rule::kReadsOwn) {
-    const auto own = rule.own_from(corner);
+    const auto own = rule.own_from(corner).windows[0];
     each_output.template operator()<8>([&](int row, int column, T& slot) { slot = own(row, column); });
     __syncthreads();
   }
@@ -123,25 +156,27 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 8 ? 4 :
   }
   if constexpr (Rule::kReadsOwn) __syncthreads();
 
-  Share<X> x_share(rule.x, bands.a, corner.row);
-  Share<T> y_share(rule.y, bands.b.transposed(), corner.column);
+  Share x_share(rule.x_from({tile.matrix, corner.row, depths.begin}), rule.x, bands.a, corner.row, depths.begin,
+                length);
+  Share y_share(rule.y_from({tile.matrix, corner.column, depths.begin}), rule.y, bands.b.transposed(), corner.column,
+                depths.begin, length);
   Watch<T> x_watch, y_watch;
-  const auto fetch = [&](int64_t first) {
-    x_share.fetch(rule.x_from({tile.matrix, corner.row, first}), first, depths.end, Rule::x_padding());
-    y_share.fetch(rule.y_from({tile.matrix, corner.column, first}), first, depths.end, Rule::y_padding());
-  };
-  fetch(depths.begin);
+  x_share.fetch(0, length);
+  y_share.fetch(0, length);
   for (int first = 0; first < length; first += kStep) {
     auto* x = reinterpret_cast<Four<X>*>(dynamic_shared<char>() + first / kStep % 2 * kStageBytes<Rule>);
     auto* y = reinterpret_cast<Four<T>*>(x + kStep * kGroups);
-    x_share.deliver(x, [&](auto value) {
-      if constexpr (Rule::kWatches) x_watch.see(value);
-    });
-    y_share.deliver(y, [&](auto value) {
-      if constexpr (Rule::kWatches) y_watch.see(value);
-    });
+    x_share.deliver(x, Rule::x_padding(), [](auto raw) { return Rule::x_of(raw); });
+    y_share.deliver(y, Rule::y_padding(), [](auto raw) { return Rule::y_of(raw); });
+    if constexpr (Rule::kWatches) {
+      x_share.show(x_watch);
+      y_share.show(y_watch);
+    }
     __syncthreads();
-    if (first + kStep < length) fetch(depths.begin + first + kStep);
+    if (first + kStep < length) {
+      x_share.fetch(first + kStep, length);
+      y_share.fetch(first + kStep, length);
+    }
 
     const int end = min(own_depths.end - first, kStep);
 #pragma unroll 1

@@ -42,25 +42,32 @@ Held<Matrices<const T>> line_shifts(const Call& call, const Matrices<const T>& s
   return {shift, storage.memory};
 }
 
+template <class T, bool Records>
+void log_band(const Call& call, const PlainRule<T>& plain, const Product<T>& product, const Bands& bands,
+              bool compact) {
+  const LogRule<T, Records> rule{plain, {{}, product}, certified_floor<T>(bands.most_terms(product.depth()))};
+  schedule(call, rule, bands, compact, [&] {
+    const auto rows = line_shifts(call, plain.x, bands.a);
+    const auto columns = line_shifts(call, plain.y, bands.b.transposed());
+    tiles::run(call, ShiftedLogRule<T, Records>{rule, rows, columns}, bands);
+  });
+}
+
 }  // namespace
 
 template <class T>
 void band_product(const Call& call, Semiring semiring, const Product<T>& product, const Bands& bands) {
   const PlainRule<T> plain{product.a, product.b.transposed(), product.out};
   const bool compact =
-      fit_windows(product.a, product.b, product.out, product.record.value, product.record.sum, product.indices);
+      fit_windows(bands, product.a, product.b, product.out, product.record.value, product.record.sum, product.indices);
   if (semiring == Semiring::real) return schedule(call, RealRule<T>{plain, {{}, product}}, bands, compact);
   if (is_logarithmic(semiring)) {
-    const LogRule<T> rule{plain, {{}, product}, certified_floor<T>(bands.most_terms(product.depth()))};
-    return schedule(call, rule, bands, compact, [&] {
-      const auto rows = line_shifts(call, plain.x, bands.a);
-      const auto columns = line_shifts(call, plain.y, bands.b.transposed());
-      tiles::run(call, ShiftedLogRule<T>{rule, rows, columns}, bands);
-    });
+    const bool records = product.record.value || product.record.sum;
+    return (records ? log_band<T, true> : log_band<T, false>)(call, plain, product, bands, compact);
   }
   with_selection(semiring, [&]<class S>(S) {
     if (product.indices) return schedule(call, SelectRule<S, T, true>{plain, {{}, product}}, bands, compact);
-    schedule(call, SelectRule<S, T, false>{plain, {{}, product}}, bands, compact);
+    schedule(call, SelectRule<S, T, false>{plain, {{}, product}}, bands, compact && !product.record.value);
   });
 }
 
@@ -75,7 +82,7 @@ void band_marginals(const Call& call, const Marginals<T>& problem, const Bands& 
     }
     const GradientRule<T> rule{{side.factor_out.template as<const T>(), side.b, side.to_a}, exact};
     schedule(call, rule, pattern.toward_a(),
-             fit_windows(side.a, side.b, side.factor_out, side.record.value, side.record.sum, side.to_a));
+             fit_windows(pattern, side.a, side.b, side.factor_out, side.record.value, side.record.sum, side.to_a));
   }
   if (problem.to_out)
     reduce_band_lines(call, SumOverDepth<T, false>{{}, problem}, problem.to_out, problem.a.columns, bands);

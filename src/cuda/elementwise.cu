@@ -16,8 +16,8 @@ template <class T>
 struct FillCorners {
   Corners corners;
   T value;
-  __device__ void operator()(int64_t matrix, int64_t row, int64_t slot) const {
-    corners.fill(matrix, row, slot, value);
+  __device__ void operator()(int64_t matrix, int64_t row, int64_t lane) const {
+    for (int64_t slot = lane; slot < corners.stored.columns; slot += 2 * kWarp) corners.fill(matrix, row, slot, value);
   }
 };
 
@@ -83,9 +83,10 @@ void fill(const Call& call, const AnyMatrices& target, double value) {
 }
 
 void fill_corners(const Call& call, const Corners& corners, double value) {
+  Shape lanes = corners.shape();
+  lanes.columns = std::min<int64_t>(lanes.columns, 2 * kWarp);
   with_storage_type(corners.stored.dtype, [&]<class T>(T) {
-    for_each(call, Layout::row_major(corners.shape()),
-             FillCorners<T>{corners, static_cast<T>(static_cast<float>(value))});
+    for_each(call, Layout::row_major(lanes), FillCorners<T>{corners, static_cast<T>(static_cast<float>(value))});
   });
 }
 

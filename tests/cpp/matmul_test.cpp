@@ -105,6 +105,17 @@ TEST(MatmulBackward, SelectionAndRealGradients) {
   EXPECT_EQ(grad_a.values, (std::vector<float>{40, -20}));
 }
 
+TEST(Matmul, BandsIgnoreAndFillTheSlotsOutsideTheMatrix) {
+  const float nan = std::nanf("");
+  const float empty = -std::numeric_limits<float>::infinity();
+  Array<float> stored(1, 2, 3), out(1, 2, 5);
+  stored.values = {nan, 1, 2, 3, 4, nan};
+  const Operand band(stored.view(), Band{1, 1});
+  matmul({}, Semiring::max_plus, band, band, out.view());
+  EXPECT_EQ(out.values, (std::vector<float>{empty, empty, 5, 6, empty, empty, 7, 8, empty, empty}));
+  EXPECT_THROW(matmul({}, Semiring::log, {stored.view(), Band{2, 1}}, band, out.view()), std::invalid_argument);
+}
+
 TEST(Matmul, RefusesBadInputByNameAndWritesNothing) {
   const auto a = normal(2, 3, 3);
   const auto b = normal(2, 3, 3);

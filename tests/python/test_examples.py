@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy.sparse.csgraph import csgraph_from_dense, dijkstra
 
+import align
 import hmm_demo
 import shortest_paths
 from edge_list import Edge, read_edges
@@ -102,3 +103,22 @@ def test_the_hmm_separates_vowels_from_consonants(device):
 def test_the_hmm_refuses_a_text_without_letters(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="expected at least 256 letters"):
         run(hmm_demo, monkeypatch, capsys, saved(tmp_path, "12 34 " * 500))
+
+
+@pytest.mark.parametrize("semiring", ["log", "max_plus"])
+@pytest.mark.parametrize("rows, columns, band", [(1, 1, 0), (5, 5, 0), (7, 3, 1), (2, 9, 0), (6, 8, 50)])
+def test_alignment_is_the_direct_dynamic_programmes(rows, columns, band, semiring, device):
+    scores = torch.randn(rows, columns, dtype=torch.float64)
+    total, used = align.align(scores, -0.7, band, semiring)
+    assert total == pytest.approx(align.align_directly(scores, -0.7, band, semiring), abs=1e-11)
+    nudge = torch.randn_like(scores) * 1e-7
+    change = align.align_directly(scores + nudge, -0.7, band, semiring) - total
+    assert (used * nudge).sum().item() == pytest.approx(change, abs=1e-11)
+
+
+def test_alignment_as_a_command(tmp_path, monkeypatch, capsys):
+    output = run(align, monkeypatch, capsys, "GATTACA", "GATCA", "--plot", tmp_path / "picture.png")
+    assert "Best alignment: 6.000000" in output
+    top, _, bottom = output.splitlines()[3:6]
+    assert (top, bottom.replace("-", ""), len(bottom)) == ("GATTACA", "GATCA", 7)
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
