@@ -35,7 +35,9 @@ class Folded:
             a = _without_repeats(a, b)
             b = _without_repeats(b, a)
 
-        shared, of_a, of_b = [], [], []
+        shared: list[int] = []
+        of_a: list[int] = []
+        of_b: list[int] = []
         for axis in range(rank - 2):
             if a.shape[axis] == b.shape[axis]:
                 shared.append(axis)

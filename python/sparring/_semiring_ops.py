@@ -1,6 +1,7 @@
 """The rules of the operators in src/torch/matmul.cpp. Operands are [batch, M, K] and [batch, K, N].
 
-Every operator's last two arguments are the `lower` of a and of b, or None for a dense operand. A band is passed as stored.
+Every operator's last two arguments are the `lower` of a and of b, or None for a dense operand.
+A band is passed as stored.
 """
 
 from collections.abc import Sequence

@@ -6,7 +6,7 @@
 //   x_from(corner), y_from(corner)  a Source of an operand's lines, from (line, k) = corner on
 //   x_of(raw), y_of(raw)          an element, from what its Source loaded
 //   start(own), step(cell, x, y, k), drain(cell), result(cell)
-//   out_from(corner)              a function (row, column, result, shift) that stores, or returns false to ask for
+//   out_from(corner)              a function (place, result, shift) that stores, or returns false to ask for
 //   `exact` exact                         a reduction, as in lines.cuh
 #pragma once
 
@@ -14,6 +14,11 @@
 #include "cuda/reductions.cuh"
 
 namespace sparring::cuda::band {
+
+// The element `along` steps down the diagonal from (row, column). Loops that vary `along` alone have cheap addresses.
+struct Place {
+  int row, column, along;
+};
 
 // For factors that fit in an int: one instruction.
 __device__ __forceinline__ int64_t wide_product(int64_t x, int64_t y) {
@@ -33,6 +38,9 @@ struct Window {
         column_stride(static_cast<int>(array.column_stride)) {}
   __device__ __forceinline__ T& operator()(int row, int column) const {
     return data[row * row_stride + column * column_stride];
+  }
+  __device__ __forceinline__ T& operator[](Place at) const {
+    return (&(*this)(at.row, at.column))[at.along * (row_stride + column_stride)];
   }
 };
 
@@ -130,8 +138,8 @@ struct RealLines : Reduction<Sum<T>> {
 // Stores sums, in which padding can only show as NaN.
 template <class T>
 __device__ __forceinline__ auto store_unless_nan(const Matrices<T>& array, Position corner) {
-  return [out = Window(array, corner)](int row, int column, T sum, T) {
-    out(row, column) = sum;
+  return [out = Window(array, corner)](Place at, T sum, T) {
+    out[at] = sum;
     return !is_nan(sum);
   };
 }
@@ -196,10 +204,10 @@ struct SelectRule : PlainRule<T> {
     const Product<T>& product = exact.problem;
     return [first_k, out = Window(product.out, corner),
             value = Window(product.record.value ? product.record.value : product.out, corner),
-            indices = Window(product.indices, corner)](int row, int column, Result best, T) {
-      out(row, column) = best.value;
-      if constexpr (Indices) value(row, column) = best.value;
-      if constexpr (Indices) indices(row, column) = best.value == static_cast<T>(S::kEmpty) ? -1 : first_k + best.k;
+            indices = Window(product.indices, corner)](Place at, Result best, T) {
+      out[at] = best.value;
+      if constexpr (Indices) value[at] = best.value;
+      if constexpr (Indices) indices[at] = best.value == static_cast<T>(S::kEmpty) ? -1 : first_k + best.k;
       return !is_nan(best.value);
     };
   }
@@ -222,13 +230,13 @@ struct LogRule : PlainRule<T> {
     const Product<T>& product = exact.problem;
     const auto or_out = [&](const Matrices<T>& array) { return Window(array ? array : product.out, corner); };
     return [floor = floor, out = Window(product.out, corner), value = or_out(product.record.value),
-            sum = or_out(product.record.sum)](int row, int column, T total, T shift) {
+            sum = or_out(product.record.sum)](Place at, T total, T shift) {
       const T result = add_log(shift, total);
       if constexpr (Records) {
-        sum(row, column) = -total * fast_exp(shift - result);
-        value(row, column) = result;
+        sum[at] = -total * fast_exp(shift - result);
+        value[at] = result;
       }
-      out(row, column) = result;
+      out[at] = result;
       return (total >= floor) & (!Records || std::abs(result) < kLargestRecorded);
     };
   }
@@ -250,8 +258,8 @@ struct ShiftedLogRule : LogRule<T, Records> {
   __device__ __forceinline__ static T y_of(typename Source<T, 2>::Raw raw) { return x_of(raw); }
   __device__ __forceinline__ auto out_from(Position corner) const {
     return [store = LogRule<T, Records>::out_from(corner), rows = Window(x_shift, {corner.matrix, corner.row, 0}),
-            columns = Window(y_shift, {corner.matrix, corner.column, 0})](int row, int column, T total, T) {
-      return store(row, column, total, rows(row, 0) + columns(column, 0));
+            columns = Window(y_shift, {corner.matrix, corner.column, 0})](Place at, T total, T) {
+      return store(at, total, rows(at.row + at.along, 0) + columns(at.column + at.along, 0));
     };
   }
 };
@@ -279,11 +287,24 @@ struct GradientRule : PlainRule<T> {
     const auto [factor, value, sum] = raw.item;
     const bool passes = sum != 0 && factor != 0;
     const T scale = fast_divide(factor, -sum);
-    return {passes ? value : kInfinity<T>, passes ? scale : 0};
+    if constexpr (sizeof(T) == 4) {
+      // In base 2 the exponent is one multiply-add. What rounding the shift loses goes into the scale; if that is too
+      // much, NaN sends the outputs to `exact`.
+      const float shift = __fmul_rn(value, kLog2E);
+      const float lost = fmaf(value, kLog2E, -shift);
+      return {passes ? shift : kInfinity<T>, !passes ? 0 : fabsf(lost) < 1 ? scale * fast_exp2(-lost) : kNaN<T>};
+    } else {
+      return {passes ? value : kInfinity<T>, passes ? scale : 0};
+    }
   }
   __device__ __forceinline__ static Cell start(T own) { return {own, 0, 0}; }
   __device__ __forceinline__ static void step(Cell& cell, X weights, T other, int) {
-    cell.sum += weights.scale * fast_exp((cell.score + other) - weights.shift);
+    const T term = cell.score + other;
+    if constexpr (sizeof(T) == 4) {
+      cell.sum += weights.scale * fast_exp2(fmaf(term, kLog2E, -weights.shift));
+    } else {
+      cell.sum += weights.scale * fast_exp(term - weights.shift);
+    }
   }
   __device__ __forceinline__ static void drain(Cell& cell) { cell = {cell.score, 0, cell.total + cell.sum}; }
   __device__ __forceinline__ static T result(Cell cell) { return cell.total + cell.sum; }

@@ -139,11 +139,7 @@ __device__ __forceinline__ void shift_lines(const Plan& plan, Four<T>* x, Four<T
 template <class Rule>
 __device__ __forceinline__ void multiply(const Plan& plan, const Four<typename Rule::X>* x,
                                          const Four<typename Rule::Value>* y, int lag, typename Rule::Result* results) {
-  // A gradient has few outputs with long sums. If half the threads would idle, each half-warp takes half of the terms.
-  const int tasks = plan.diagonals << plan.group_bits;
-  const bool halved = Rule::kReadsOwn && plan.group_bits >= 4 && 2 * tasks <= kBlock;
-  const int half = halved ? threadIdx.x % kWarp / 16 : 0;
-  for (int task = halved ? threadIdx.x / kWarp * 16 + threadIdx.x % 16 : threadIdx.x; task < tasks; task += kBlock) {
+  for (int task = threadIdx.x; task < plan.diagonals << plan.group_bits; task += kBlock) {
     const int diagonal = task >> plan.group_bits;
     const int group = task - (diagonal << plan.group_bits);
     const int offset = lag - 4 * diagonal;
@@ -162,27 +158,16 @@ __device__ __forceinline__ void multiply(const Plan& plan, const Four<typename R
     each_cell([&](int n, bool stored, int at) {
       cells[n] = Rule::start(Rule::kReadsOwn && stored ? own[at] : typename Rule::Result{});
     });
-    int begin = max(0, -offset);
-    int end = min(plan.x.width + 3, plan.y.width + 3 - offset);
-    if (halved) {
-      const int middle = (begin + end) / 2;
-      begin = half == 0 ? begin : middle;
-      end = half == 0 ? middle : end;
-    }
+    const int end = min(plan.x.width + 3, plan.y.width + 3 - offset);
 #pragma unroll 2
-    for (int k = begin; k < end; ++k) {
+    for (int k = max(0, -offset); k < end; ++k) {
       const auto xs = left[k];
       const auto ys = right[k];
 #pragma unroll
       for (int n = 0; n < 16; ++n) Rule::step(cells[n], xs.line[n / 4], ys.line[n % 4], 4 * group + k);
     }
-    if (halved) __syncwarp();
     each_cell([&](int n, bool stored, int at) {
-      auto result = Rule::result(cells[n]);
-      if constexpr (Rule::kReadsOwn) {
-        if (halved) result += __shfl_xor_sync(kWholeWarp, result, 16);
-      }
-      if (stored && half == 0) own[at] = result;
+      if (stored) own[at] = Rule::result(cells[n]);
     });
   }
 }
@@ -237,8 +222,9 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Value) == 4 ? (R
   walk(plan.out, rows, columns, [&](Trail trail) {
     const auto own = in_results(results, plan, trail);
     const auto stored = [&](int n) {
-      const int row = trail.line + n * trail.step, column = trail.k + n * trail.step;
-      return store(row, column, own[n], Rule::kShiftsLines ? shifts[row] + shifts[plan.x.lines + column] : 0);
+      const int along = n * trail.step;
+      const T shift = Rule::kShiftsLines ? (shifts + trail.line)[along] + (shifts + plan.x.lines + trail.k)[along] : 0;
+      return store(Place{trail.line, trail.k, along}, own[n], shift);
     };
     bool all_stored = !spoilt;
 #pragma unroll 4

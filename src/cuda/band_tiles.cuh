@@ -95,6 +95,27 @@ class Share {
   unsigned exists_ = 0;
 };
 
+// In a banded result, tiles near the middle of the band have the most terms. They go first, so that the GPU does not
+// end on a few long ones.
+class Schedule {
+ public:
+  Schedule(Shape tiles, bool middle_first)
+      : numbering_(middle_first ? Shape{tiles.columns, tiles.batch, tiles.rows} : tiles),
+        middle_(middle_first ? (tiles.columns - 1) / 2 : -1) {}
+
+  [[nodiscard]] int64_t count() const { return numbering_.count(); }
+  __device__ __forceinline__ Position operator[](int64_t index) const {
+    const Position at = numbering_[index];
+    if (middle_ < 0) return at;
+    const int64_t distance = (at.matrix + 1) / 2;
+    return {at.row, at.column, at.matrix % 2 == 1 ? middle_ + distance : middle_ - distance};
+  }
+
+ private:
+  Numbering numbering_;
+  int64_t middle_;
+};
+
 template <class Rule>
 inline constexpr int kStageBytes =
     kStep * kGroups * (sizeof(Four<typename Rule::X>) + sizeof(Four<typename Rule::Value>));
@@ -103,7 +124,7 @@ template <class Rule>
 __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 4   ? 5
                                           : sizeof(typename Rule::Cell) <= 8 ? 3
                                                                              : 2)
-    kernel(const __grid_constant__ Rule rule, const __grid_constant__ Bands bands, const Numbering tiles) {
+    kernel(const __grid_constant__ Rule rule, const __grid_constant__ Bands bands, const Schedule tiles) {
   using T = typename Rule::Value;
   using X = typename Rule::X;
   const Position tile = tiles[blockIdx.x];
@@ -208,11 +229,11 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 4   ? 5
   const auto store = output_store(rule, corner, depths.begin);
   bool all_stored = !spoilt;
   each_output.template operator()<4>(
-      [&](int row, int column, auto result) { all_stored &= store(row, column, result, 0); });
+      [&](int row, int column, auto result) { all_stored &= store(Place{row, column, 0}, result, 0); });
   if (all_stored) return;
   // A thread meets the same outputs again, so these stores follow the ones above.
   each_output.template operator()<1>([&](int row, int column, auto result) {
-    if (!store(row, column, result, 0) || spoilt) {
+    if (!store(Place{row, column, 0}, result, 0) || spoilt) {
       compute_exactly(rule, bands, {tile.matrix, corner.row + row, corner.column + column});
     }
   });
@@ -225,7 +246,7 @@ inline Shape tiles_of(Shape out, const Bands& bands) {
 template <class Rule>
 void run(const Call& call, const Rule& rule, const Bands& bands) {
   constexpr int kBytes = std::max<int>(2 * kStageBytes<Rule>, kTile * kResultPitch * sizeof(typename Rule::Result));
-  const Numbering tiles(tiles_of(rule.out, bands));
+  const Schedule tiles(tiles_of(rule.out, bands), bands.out.is_banded());
   launch<kernel<Rule>>(call, {tiles.count(), kBlock, kBytes}, rule, bands, tiles);
 }
 

@@ -21,6 +21,7 @@ _SHAPES = {
     "cpu": {"band_log": [(8, 4096, 16)], "band_max_plus": [(8, 4096, 16)], "band_log_train": [(8, 4096, 16)]},
 }
 _EMPTY = {"log": -inf, "max_plus": -inf, "real": 0.0}
+_SUMS: dict[str, Function] = {"log": torch.logaddexp, "max_plus": torch.maximum, "real": torch.add}
 
 
 def cases(device_type: str) -> list[Case]:
@@ -37,7 +38,7 @@ def _loop_over_diagonals(a: Tensor, b: Tensor, semiring: str) -> Tensor:
     n, width = a.shape[-2:]
     # logaddexp of two -inf has a NaN gradient, so a very low score stands in.
     empty = max(_EMPTY[semiring], -1e30)
-    combine = {"log": torch.logaddexp, "max_plus": torch.maximum, "real": torch.add}[semiring]
+    combine = _SUMS[semiring]
     rows = pad(b, (0, 0, width // 2, width // 2), value=empty)
     out = a.new_full((*a.shape[:-1], 2 * width - 1), empty)
     for slot in range(width):

@@ -51,6 +51,10 @@ def cases(device_type: str) -> list[Case]:
     return [*timed, Case("log_host_time", (2, 4, 4, 4), make, host_time=True)]
 
 
+def _ours(a: Tensor, b: Tensor, semiring: str) -> Tensor:
+    return matmul(a, b, semiring)
+
+
 def _shift_trick(a: Tensor, b: Tensor) -> Tensor:
     rows, columns = a.detach().amax(-1, keepdim=True), b.detach().amax(-2, keepdim=True)
     return torch.bmm((a - rows).exp(), (b - columns).exp()).log() + rows + columns
@@ -80,7 +84,7 @@ def _peers(semiring: str, variant: str, terms: int, on_cpu: bool) -> list[Peer]:
 
 def _check(semiring: str, variant: str, a: Tensor, b: Tensor, seed: Tensor) -> None:
     """Runs the whole problem, and compares a few rows of its first and last products with float64."""
-    ours, plain = partial(matmul, semiring=semiring), partial(_broadcast_form, semiring=semiring)
+    ours, plain = partial(_ours, semiring=semiring), partial(_broadcast_form, semiring=semiring)
     products, rows = torch.tensor([0, len(a) - 1]).unique(), torch.linspace(0, a.shape[1] - 1, 3).long().unique()
     chosen = (products[:, None], rows)
     some_a, some_b = a[chosen].double(), b[products].double()
@@ -120,7 +124,7 @@ def make(case: Case) -> Workload:
         return partial(function, a, b)
 
     return Workload(
-        ours=partial(matmul, semiring=semiring),
+        ours=partial(_ours, semiring=semiring),
         drive=drive,
         check=partial(_check, semiring, variant, a, b, seed),
         peers=_peers(semiring, variant, prod(case.shape), a.is_cpu),
