@@ -93,7 +93,8 @@ AnyMatrices Operands::check(const char* argument, const std::optional<View>& vie
   check_device(argument, *view, device);
   const DType compute = compute_dtype(a.dtype);
   const DType expected = type == Type::index ? DType::int64 : type == Type::compute ? compute : a.dtype;
-  if (matrices.dtype != expected && !(type == Type::operand_or_compute && matrices.dtype == compute)) {
+  const DType alternative = type == Type::operand_or_compute ? compute : expected;
+  if (matrices.dtype != expected && matrices.dtype != alternative) {
     reject(argument, describe(expected), describe(matrices.dtype));
   }
   if (matrices.shape() != shape) reject(argument, "the shape " + describe(shape), describe(matrices.shape()));

@@ -120,10 +120,10 @@ struct LogResult {
 // An output's weights times a factor, for adding term by term: scale * exp(exponent(a, b)).
 template <class T>
 struct alignas(4 * sizeof(T)) Weights {
-  T row_shift = 0;
-  T column_shift = 0;
-  T shift = 0;
-  T scale = 0;
+  T row_shift;
+  T column_shift;
+  T shift;
+  T scale;
 
   // `sum` is the output's entry of the record, and is not 0.
   SPARRING_INLINE static Weights of(const Record<T>& record, int64_t matrix, int64_t row, int64_t column, T sum,

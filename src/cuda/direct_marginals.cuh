@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         Stream(problem.factor_b, matrix, first_k, left).copy_next(factor_tile, problem.b.columns - left, 0);
       commit_copies();
 
-      Weights<T> weights[kRowsPerWarp];
+      Weights<T> weights[kRowsPerWarp] = {};
       unsigned pending[kRowsPerWarp];
 #pragma unroll
       for (int r = 0; r < kRowsPerWarp; ++r) {

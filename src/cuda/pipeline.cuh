@@ -46,7 +46,7 @@ class Pipeline {
  private:
   __device__ __forceinline__ static void await(unsigned barrier, unsigned parity) {
     unsigned done;
-    do {
+    do {  // NOLINT(bugprone-infinite-loop): the instruction sets `done`
 #if __CUDA_ARCH__ >= 900
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
 #else

@@ -66,7 +66,7 @@ void run_blas(const Call& call, const AnyMatrices& a, const AnyMatrices& b, cons
   const int64_t problem_bytes = (a.rows * a.columns + b.rows * b.columns + out.count()) * size_of(out.dtype);
   const int64_t workspace_bytes = std::min<int64_t>(round_up(problem_bytes, 256), 32 << 20);
   const auto workspace = call.allocate(workspace_bytes + 256);
-  const auto aligned_workspace = round_up(reinterpret_cast<uintptr_t>(workspace.get()), 256);
+  char* aligned_workspace = static_cast<char*>(workspace.get()) + -reinterpret_cast<uintptr_t>(workspace.get()) % 256;
 
   const bool wide = out.dtype == DType::float64;
   const double wide_scalars[] = {1, keep};
@@ -85,7 +85,7 @@ void run_blas(const Call& call, const AnyMatrices& a, const AnyMatrices& b, cons
     check_blas(cublasSetMathMode(shared.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
   }
   check_blas(cublasSetStream(shared.handle, stream_of(call)));
-  check_blas(cublasSetWorkspace(shared.handle, reinterpret_cast<void*>(aligned_workspace), workspace_bytes));
+  check_blas(cublasSetWorkspace(shared.handle, aligned_workspace, workspace_bytes));
   check_blas(cublasGemmStridedBatchedEx_64(shared.handle, left.operation, right.operation, out.columns, out.rows,
                                            a.columns, scalar(0), left.stored.data, type, leading_dimension(left.stored),
                                            left.stored.batch_stride, right.stored.data, type,

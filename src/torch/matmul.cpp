@@ -87,7 +87,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> traced_product(const 
   const Output row_shift(log && !lower_a && !lower_b, left, rows, 1, trace_dtype(left));
   const Output column_shift(log && !lower_a && !lower_b, left, 1, columns, trace_dtype(left));
   const Output indices(with_indices, left, rows, columns, DType::int64);
-  matmul(context_for(left.device), semiring, left, right, *out.view,
+  matmul(context_for(left.device), semiring, left, right, view_of(out.tensor),
          {value.view, sum.view, row_shift.view, column_shift.view, indices.view, view_of(seeds)});
   return {out.tensor, value.tensor, sum.tensor, row_shift.tensor, column_shift.tensor, indices.tensor};
 }

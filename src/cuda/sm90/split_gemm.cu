@@ -4,9 +4,9 @@
 namespace sparring::cuda::split_gemm {
 namespace {
 
-#define SPARRING_EIGHT_SUMS(n)                                                                                  \
-  "+f"(sums[n]), "+f"(sums[n + 1]), "+f"(sums[n + 2]), "+f"(sums[n + 3]), "+f"(sums[n + 4]), "+f"(sums[n + 5]), \
-      "+f"(sums[n + 6]), "+f"(sums[n + 7])
+#define SPARRING_EIGHT_SUMS(n)                                                                       \
+  "+f"(sums[n]), "+f"(sums[(n) + 1]), "+f"(sums[(n) + 2]), "+f"(sums[(n) + 3]), "+f"(sums[(n) + 4]), \
+      "+f"(sums[(n) + 5]), "+f"(sums[(n) + 6]), "+f"(sums[(n) + 7])
 #define SPARRING_ALL_SUMS                                                                           \
   SPARRING_EIGHT_SUMS(0), SPARRING_EIGHT_SUMS(8), SPARRING_EIGHT_SUMS(16), SPARRING_EIGHT_SUMS(24), \
       SPARRING_EIGHT_SUMS(32), SPARRING_EIGHT_SUMS(40), SPARRING_EIGHT_SUMS(48), SPARRING_EIGHT_SUMS(56)
