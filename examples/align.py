@@ -87,8 +87,8 @@ def draw(path: Path, first: str, second: str, marginals: Tensor, used: Tensor) -
 
     figure = Figure(figsize=(7, 6), layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(marginals, cmap="Blues", vmin=0, vmax=1)
-    rows, columns = used.nonzero().T
+    image = axes.imshow(marginals.numpy(), cmap="Blues", vmin=0, vmax=1)
+    rows, columns = used.nonzero().T.tolist()
     axes.scatter(columns, rows, s=200 / max(used.shape), color="orangered", label="best alignment")
     if max(used.shape) <= 60:
         axes.set_xticks(range(len(second)), second)
