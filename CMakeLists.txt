@@ -40,8 +40,8 @@ target_compile_options(sparring_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${SPARRING_WERROR}>:-Werror>>"
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>")  # GCC 12 gives false alarms on std::string's operator+
 
-add_library(sparring SHARED
-  src/core/backend.cpp src/core/checks.cpp src/core/matmul.cpp src/core/threads.cpp src/core/view.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/core/*.cpp)
+add_library(sparring SHARED ${core_sources})
 add_library(sparring::sparring ALIAS sparring)
 target_include_directories(sparring PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")

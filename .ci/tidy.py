@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def flags_for(command: list[str], source: str) -> list[str]:
     """The part of a GCC or nvcc command that clang needs."""
-    flags = ["-std=c++20", *(word for word in command if word.startswith(("-I", "-D", "-mavx", "-mfma")))]
+    flags = ["-std=c++20", *(word for word in command if word.startswith(("-I", "-D", "-mavx", "-mf")))]
     flags += [f"-isystem{command[index + 1]}" for index, word in enumerate(command) if word == "-isystem"]
     if source.endswith(".cu"):
         toolkit = next(Path(word) for word in command if word.endswith("nvcc")).resolve().parent.parent

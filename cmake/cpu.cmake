@@ -4,11 +4,11 @@ set(cpu_isas baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND cpu_isas avx2 avx512)
 endif()
-set(avx2_flags -mavx2 -mfma)
+set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mprefer-vector-width=512
   -fno-tree-slp-vectorize)  # that pass crashes GCC 12 on AVX-512 masks
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
 foreach(isa IN LISTS cpu_isas)
   add_library(sparring_${isa} OBJECT ${cpu_sources})
   target_link_libraries(sparring_${isa} PRIVATE sparring_internal)

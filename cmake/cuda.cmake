@@ -56,7 +56,7 @@ endif()
 add_dependencies(sparring sparring_cuda)
 install(TARGETS sparring_cuda LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
 
-file(GLOB portable_sources CONFIGURE_DEPENDS src/cuda/*.cu)
+file(GLOB portable_sources CONFIGURE_DEPENDS src/cuda/*.cu src/cuda/linear/*.cu)
 sparring_cuda_objects(sparring_portable "${SPARRING_CUDA_ARCHITECTURES}" ${portable_sources})
 if(has_hopper)
   file(GLOB hopper_sources CONFIGURE_DEPENDS src/cuda/sm90/*.cu)

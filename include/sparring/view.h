@@ -10,7 +10,7 @@
 
 namespace sparring {
 
-enum class DType { float32, float64, float16, bfloat16, int64 };
+enum class DType { float32, float64, float16, bfloat16, int64, int32, int8, uint8, boolean };
 
 struct Device {
   enum class Kind { cpu, cuda };

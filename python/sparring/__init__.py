@@ -1,9 +1,27 @@
-"""Exact, fast semiring matrix products."""
+"""Exact, fast semiring matrix products and structured-sparse layers."""
 
-from sparring import _native
+from sparring import _native, nn
 from sparring._banded import Banded
+from sparring._linear import masked_linear, sparse_linear
 from sparring._matmul import matmul
+from sparring._models.checkpoint import load_compressed
+from sparring._models.convert import compress, decompress, prune
 from sparring._native import cuda_is_available
+from sparring._packed import Bitmap, Sparse24, mask_2_4
 
-__all__ = ["Banded", "cuda_is_available", "matmul"]
+__all__ = [
+    "Banded",
+    "Bitmap",
+    "Sparse24",
+    "compress",
+    "cuda_is_available",
+    "decompress",
+    "load_compressed",
+    "mask_2_4",
+    "masked_linear",
+    "matmul",
+    "nn",
+    "prune",
+    "sparse_linear",
+]
 __version__: str = _native.describe("version")

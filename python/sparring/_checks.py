@@ -1,5 +1,8 @@
 """Argument checks. A message names the argument, what was expected and what came."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,14 +10,30 @@ FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def check_float_tensor(name: str, value: object) -> None:
+    check_tensor(name, value, FLOATS)
+
+
+def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if value.dtype not in FLOATS:
-        raise TypeError(f"{name}: expected float32, float64, float16 or bfloat16, got {value.dtype}")
+        raise TypeError(f"{name}: expected a tensor, got {'nothing' if value is None else type(value).__name__}")
+    if value.dtype not in dtypes:
+        *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name}: expected {', '.join(others)}{' or ' if others else ''}{last}, got {value.dtype}")
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name}: expected a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
     if not (value.is_cpu or value.is_cuda or value.is_meta):
         raise ValueError(f"{name}: expected a CPU or CUDA tensor, got one on {value.device}")
+
+
+def check_like(
+    name: str, value: Tensor, dtypes: Sequence[torch.dtype], shape: Sequence[int] | None, other_name: str, other: Tensor
+) -> None:
+    """`value` has one of the dtypes, the shape if one is given, and the device of `other`."""
+    check_tensor(name, value, dtypes)
+    if shape is not None and tuple(value.shape) != tuple(shape):
+        raise ValueError(f"{name}: expected the shape {tuple(shape)}, got {tuple(value.shape)}")
+    if value.device != other.device:
+        raise ValueError(f"{name}: expected {other_name}'s device, {other.device}, got {value.device}")
 
 
 def check_alike(a: Tensor, b: Tensor) -> None:
@@ -28,3 +47,15 @@ def float32_under_autocast(value: Tensor) -> Tensor:
     if value.dtype.itemsize == 2 and not value.is_meta and torch.is_autocast_enabled(value.device.type):
         return value.float()
     return value
+
+
+def autocast_linear(value: Any) -> Any:
+    """An argument of a linear layer, in the autocast type if `torch.nn.functional.linear` would cast it."""
+    if not isinstance(value, Tensor) or value.is_meta or not value.is_floating_point() or value.dtype == torch.float64:
+        return value
+    kind = value.device.type
+    return value.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else value
+
+
+def allows_tf32(value: Tensor) -> bool:
+    return value.dtype == torch.float32 and value.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"

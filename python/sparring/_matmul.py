@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sparring._banded import Banded
 from sparring._broadcast import Folded
-from sparring._checks import check_alike, check_float_tensor, float32_under_autocast
-from sparring._operator import PLAIN_TYPES, is_captured, is_tracked
+from sparring._checks import allows_tf32, check_alike, check_float_tensor, float32_under_autocast
+from sparring._operator import is_captured, is_plain, is_tracked
 from sparring._semiring_ops import SELECTIONS, Product, Traced, TracedProduct
 
 SEMIRINGS = ("log", *SELECTIONS, "sample", "real")
@@ -109,12 +109,11 @@ def _stored(name: str, operand: Any) -> tuple[Tensor, int | None]:
 def _is_small_and_plain(a: Tensor, b: Tensor) -> bool:
     """Whether the call can go straight to C++. Checking and reshaping here would take longer than the product."""
     return (
-        not torch.compiler.is_compiling()
-        and type(a) in PLAIN_TYPES
-        and type(b) in PLAIN_TYPES
+        is_plain(a, b)
+        and a is not None
+        and b is not None
         and a.dim() <= 3 >= b.dim()
         and a.numel() <= _SMALL_OPERAND >= b.numel()
-        and not (a.is_meta or b.is_meta or torch._C._is_any_autocast_enabled() or is_tracked(a, b))
     )
 
 
@@ -138,7 +137,7 @@ def _check_shapes(a: torch.Size, b: torch.Size) -> None:
 
 
 def _allows_tf32(a: Tensor, semiring: str) -> bool:
-    return semiring == "real" and a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return semiring == "real" and allows_tf32(a)
 
 
 # Dynamo must not look inside: whether derivatives are wanted is only known once the transforms around this have run.

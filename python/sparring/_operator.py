@@ -16,6 +16,7 @@ MaybeTensor = Tensor | None
 
 _transforms_are_active = torch._C._are_functorch_transforms_active
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_NO_RULE = "sparring: this graph was captured without the derivative that is asked of it. Capture it with that on."
 
 
 def is_captured(tensor: Tensor) -> bool:
@@ -34,6 +35,19 @@ def is_tracked(*arguments: object) -> bool:
     return False
 
 
+def is_plain(*arguments: Any) -> bool:
+    """Whether these are ordinary tensors (or None) that may go straight to C++: no rule and no cast applies."""
+    if torch.compiler.is_compiling() or _transforms_are_active() or forward_ad._current_level >= 0:
+        return False
+    records = torch.is_grad_enabled()
+    for argument in arguments:
+        if argument is not None and (
+            type(argument) not in PLAIN_TYPES or argument.is_meta or (records and argument.requires_grad)
+        ):
+            return False
+    return not torch._C._is_any_autocast_enabled()
+
+
 def _complete(op: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The dispatcher drops trailing arguments that have their default value, which here is always None."""
     return (*arguments, *[None] * (len(op._schema.arguments) - len(arguments)))
@@ -45,7 +59,7 @@ def add(left: MaybeTensor, right: MaybeTensor) -> MaybeTensor:
 
 
 class Operator:
-    """A subclass names an operator and defines its rules. Every tensor in and out has one batch axis, first."""
+    """A subclass names an operator and defines its rules."""
 
     op: ClassVar[Any]
     _function: ClassVar[Any]
@@ -59,21 +73,21 @@ class Operator:
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
         """The tensors that the derivative rules get as `kept`. Other values go on `ctx`."""
-        raise NotImplementedError
+        return ()
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], *grads: Any) -> Sequence[MaybeTensor]:
         """Gradients of the leading arguments. None stands for zero, in and out."""
-        raise NotImplementedError
+        raise NotImplementedError(_NO_RULE)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:
         """Tangents of the results. An argument's tangent may be None."""
-        raise NotImplementedError
+        raise NotImplementedError(_NO_RULE)
 
     @classmethod
     def vmap(cls, call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        """Merges the mapped axis into the batch axis."""
+        """Merges the mapped axis into the batch axis, which every tensor in and out has first."""
         stacked = [
             (value.expand(size, *value.shape) if dim is None else value.movedim(dim, 0))
             if isinstance(value, Tensor)

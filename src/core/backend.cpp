@@ -33,7 +33,7 @@ struct InstructionSet {
 std::vector<InstructionSet> runnable_instruction_sets() {
   std::vector<InstructionSet> sets{{"baseline", cpu_baseline::backend}};
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("f16c")) return sets;
   sets.push_back({"avx2", cpu_avx2::backend});
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw")) {

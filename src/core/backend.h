@@ -9,6 +9,7 @@
 namespace sparring {
 
 struct Call;
+struct LinearKernels;
 
 template <class T>
 struct SemiringKernels {
@@ -36,11 +37,14 @@ struct Backend {
   // Copies within one dtype, or between a half type and float32.
   void (*copy)(const Call&, const AnyMatrices& source, const AnyMatrices& target);
   void (*narrow)(const Call&, const Narrowing&);
+  // Waits for the work queued so far, and returns one number from the device's memory.
+  int64_t (*fetch)(const Call&, const int64_t* source);
 
   void (*gemm)(const Call&, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out);
   bool gemm_takes_half_types;
   SemiringKernels<float> float32;
   SemiringKernels<double> float64;
+  const LinearKernels& (*linear)();
 
   template <class T>
   [[nodiscard]] const SemiringKernels<T>& kernels() const {

@@ -4,7 +4,6 @@
 #include <stdexcept>
 
 namespace sparring {
-namespace {
 
 std::string describe(DType dtype) {
   switch (dtype) {
@@ -18,6 +17,14 @@ std::string describe(DType dtype) {
       return "bfloat16";
     case DType::int64:
       return "int64";
+    case DType::int32:
+      return "int32";
+    case DType::int8:
+      return "int8";
+    case DType::uint8:
+      return "uint8";
+    case DType::boolean:
+      return "bool";
   }
   return "an unknown dtype";
 }
@@ -45,6 +52,22 @@ AnyMatrices matrices_of(const char* argument, const View& view) {
   return {layout, view.data, view.dtype};
 }
 
+void check_writable(const char* argument, const Layout& layout) {
+  if (layout.count() == 0) return;
+  if ((layout.batch > 1 && layout.batch_stride == 0) || (layout.rows > 1 && layout.row_stride == 0) ||
+      (layout.columns > 1 && layout.column_stride == 0)) {
+    reject(argument, "an output whose elements do not overlap", "a stride of 0");
+  }
+}
+
+void check_activation(Activation activation) {
+  if (activation < Activation::none || activation > Activation::silu) {
+    reject("activation", "a member of Activation", std::to_string(static_cast<int>(activation)));
+  }
+}
+
+namespace {
+
 Diagonals diagonals_of(const char* argument, const std::optional<Band>& band, const Layout& stored) {
   if (!band) return {};
   constexpr int64_t kFurthest = int64_t{1} << 40;
@@ -71,9 +94,34 @@ void reject(const char* argument, const std::string& expected, const std::string
   throw std::invalid_argument(std::string(argument) + ": expected " + expected + ", got " + got);
 }
 
+AnyMatrices Arguments::input(const char* argument, const std::optional<View>& view, Shape shape,
+                             std::initializer_list<DType> dtypes) const {
+  if (!view) return {};
+  const bool is_vector = view->rank == 1 && shape.batch == 1 && shape.rows == 1;
+  const AnyMatrices matrices =
+      matrices_of(argument, is_vector ? View(view->data, view->dtype, std::array{int64_t{1}, view->sizes[0]},
+                                             std::array{int64_t{0}, view->strides[0]})
+                                      : *view);
+  if (view->device != device) reject(argument, "an array on " + describe(device), "one on " + describe(view->device));
+  if (std::find(dtypes.begin(), dtypes.end(), matrices.dtype) == dtypes.end()) {
+    std::string names;
+    for (const DType dtype : dtypes) names += (names.empty() ? "" : " or ") + describe(dtype);
+    reject(argument, names, describe(matrices.dtype));
+  }
+  if (matrices.shape() != shape) reject(argument, "the shape " + describe(shape), describe(matrices.shape()));
+  return matrices;
+}
+
+AnyMatrices Arguments::output(const char* argument, const std::optional<View>& view, Shape shape,
+                              std::initializer_list<DType> dtypes) const {
+  const AnyMatrices matrices = input(argument, view, shape, dtypes);
+  if (view) check_writable(argument, matrices);
+  return matrices;
+}
+
 Operands::Operands(const Operand& a_view, const Operand& b_view)
     : device(a_view.device), a(matrices_of("a", a_view)), b(matrices_of("b", b_view)) {
-  if (a.dtype == DType::int64) reject("a", "float32, float64, float16 or bfloat16", describe(a.dtype));
+  if (!is_float(a.dtype)) reject("a", "float32, float64, float16 or bfloat16", describe(a.dtype));
   if (b.dtype != a.dtype) reject("b", "a's dtype, " + describe(a.dtype), describe(b.dtype));
   check_device("b", b_view, device);
   bands = {diagonals_of("a", a_view.band, a), diagonals_of("b", b_view.band, b), {}};
@@ -99,10 +147,7 @@ AnyMatrices Operands::check(const char* argument, const std::optional<View>& vie
   }
   if (matrices.shape() != shape) reject(argument, "the shape " + describe(shape), describe(matrices.shape()));
   if (use == Use::write && shape.count() > 0) {
-    if ((shape.batch > 1 && matrices.batch_stride == 0) || (shape.rows > 1 && matrices.row_stride == 0) ||
-        (shape.columns > 1 && matrices.column_stride == 0)) {
-      reject(argument, "an output whose elements do not overlap", "a stride of 0");
-    }
+    check_writable(argument, matrices);
     if (a.columns > 0 && out_shape().count() > 0 && (matrices.data == a.data || matrices.data == b.data)) {
       reject(argument, "memory of its own", "an operand's");
     }

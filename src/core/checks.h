@@ -5,11 +5,32 @@
 #include <string>
 
 #include "core/bands.h"
+#include "sparring/linear.h"
 #include "sparring/matmul.h"
 
 namespace sparring {
 
 [[noreturn]] void reject(const char* argument, const std::string& expected, const std::string& got);
+
+std::string describe(DType dtype);
+std::string describe(Device device);
+std::string describe(Shape shape);
+
+// A view of 2 or 3 axes.
+AnyMatrices matrices_of(const char* argument, const View& view);
+void check_writable(const char* argument, const Layout& layout);
+void check_activation(Activation activation);
+
+// Holds arrays to one device, and each to a shape and some dtypes. A vector counts as a matrix of one row. An absent
+// view gives absent matrices.
+struct Arguments {
+  Device device;
+
+  [[nodiscard]] AnyMatrices input(const char* argument, const std::optional<View>& view, Shape shape,
+                                  std::initializer_list<DType> dtypes) const;
+  [[nodiscard]] AnyMatrices output(const char* argument, const std::optional<View>& view, Shape shape,
+                                   std::initializer_list<DType> dtypes) const;
+};
 
 // The two operands of a product, and the standard that its other arguments are held to.
 class Operands {

@@ -6,6 +6,7 @@
 #include "core/backend.h"
 #include "core/checks.h"
 #include "core/semirings.h"
+#include "core/wide_result.h"
 
 namespace sparring {
 namespace {
@@ -58,25 +59,6 @@ struct CheckedTrace {
   AnyMatrices value, sum, row_shift, column_shift, indices, seeds;
 };
 
-// A result that kernels compute as T, and that `finish` rounds if the caller wants a half type.
-template <class T>
-class WideResult {
- public:
-  WideResult(const Call& call, const AnyMatrices& target) : call_(call), target_(target), wide_(target.as<T>()) {
-    if (target && target.dtype != kDTypeOf<T>) wide_ = call.scratch<T>(target.shape());
-  }
-
-  [[nodiscard]] const Matrices<T>& get() const { return wide_; }
-  void finish() const {
-    if (wide_.memory) call_.backend.copy(call_, wide_, target_);
-  }
-
- private:
-  const Call& call_;
-  AnyMatrices target_;
-  Held<Matrices<T>> wide_;
-};
-
 void fill(const Call& call, std::initializer_list<AnyMatrices> targets, double value) {
   for (const AnyMatrices& target : targets) {
     if (target && target.count() > 0) call.backend.fill(call, target, value);
@@ -110,15 +92,6 @@ void stack_either_batch(AnyMatrices& a, AnyMatrices& b, AnyMatrices& out) {
   b = flipped[0].transposed();
   a = flipped[1].transposed();
   out = flipped[2].transposed();
-}
-
-void real_product(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out) {
-  if (a.dtype == compute_dtype(a.dtype) || call.backend.gemm_takes_half_types) {
-    return call.backend.gemm(call, a, b, out);
-  }
-  const WideResult<float> result(call, out);
-  call.backend.gemm(call, call.widened<float>(a), call.widened<float>(b), result.get());
-  result.finish();
 }
 
 template <class T>

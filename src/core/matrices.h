@@ -63,13 +63,35 @@ struct Matrices : Layout {
   }
 };
 
-template <class T>
-inline constexpr DType kDTypeOf = std::is_same_v<std::remove_const_t<T>, float>    ? DType::float32
-                                  : std::is_same_v<std::remove_const_t<T>, double> ? DType::float64
-                                                                                   : DType::int64;
+template <class T, class Plain = std::remove_const_t<T>>
+inline constexpr DType kDTypeOf = std::is_same_v<Plain, float>      ? DType::float32
+                                  : std::is_same_v<Plain, double>   ? DType::float64
+                                  : std::is_same_v<Plain, Float16>  ? DType::float16
+                                  : std::is_same_v<Plain, BFloat16> ? DType::bfloat16
+                                  : std::is_same_v<Plain, int32_t>  ? DType::int32
+                                  : std::is_same_v<Plain, int8_t>   ? DType::int8
+                                  : std::is_same_v<Plain, uint8_t>  ? DType::uint8
+                                                                    : DType::int64;
 
 SPARRING_INLINE int64_t size_of(DType dtype) {
-  return dtype == DType::float32 ? 4 : (dtype == DType::float16 || dtype == DType::bfloat16) ? 2 : 8;
+  switch (dtype) {
+    case DType::float64:
+    case DType::int64:
+      return 8;
+    case DType::float32:
+    case DType::int32:
+      return 4;
+    case DType::float16:
+    case DType::bfloat16:
+      return 2;
+    default:
+      return 1;
+  }
+}
+
+SPARRING_INLINE bool is_half(DType dtype) { return dtype == DType::float16 || dtype == DType::bfloat16; }
+SPARRING_INLINE bool is_float(DType dtype) {
+  return dtype == DType::float32 || dtype == DType::float64 || is_half(dtype);
 }
 
 // The type that arithmetic on `dtype` is done in.
@@ -106,6 +128,24 @@ struct AnyMatrices : Layout {
     }
     return static_cast<const T*>(data)[at];
   }
+
+  // Writes an element whose compute type is T.
+  template <class T>
+  SPARRING_INLINE void store(int64_t matrix, int64_t row, int64_t column, T value) const {
+    const int64_t at = offset(matrix, row, column);
+    if constexpr (std::is_same_v<T, float>) {
+      if (dtype == DType::float16) return void(static_cast<Float16*>(data)[at] = Float16(value));
+      if (dtype == DType::bfloat16) return void(static_cast<BFloat16*>(data)[at] = BFloat16(value));
+    }
+    static_cast<T*>(data)[at] = value;
+  }
+
+  // A rectangle of one matrix. An absent array stays absent.
+  [[nodiscard]] SPARRING_INLINE AnyMatrices block(int64_t matrix, int64_t row, int64_t column, int64_t height,
+                                                  int64_t width) const {
+    char* first = data ? static_cast<char*>(data) + offset(matrix, row, column) * size_of(dtype) : nullptr;
+    return {{{1, height, width}, 0, row_stride, column_stride}, first, dtype};
+  }
 };
 
 // Calls visit(T{}) with the C++ type that stores `dtype`.
@@ -122,6 +162,13 @@ void with_storage_type(DType dtype, const Visit& visit) {
       return visit(BFloat16{});
     case DType::int64:
       return visit(int64_t{});
+    case DType::int32:
+      return visit(int32_t{});
+    case DType::int8:
+      return visit(int8_t{});
+    case DType::uint8:
+    case DType::boolean:
+      return visit(uint8_t{});
   }
 }
 

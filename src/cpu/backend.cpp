@@ -25,10 +25,12 @@ const Backend& backend() {
       .fill_corners = fill_corners,
       .copy = copy,
       .narrow = narrow,
+      .fetch = [](const Call& /*call*/, const int64_t* source) { return *source; },
       .gemm = gemm,
       .gemm_takes_half_types = false,
       .float32 = kKernels<float>,
       .float64 = kKernels<double>,
+      .linear = linear_kernels,
   };
   return kBackend;
 }

@@ -5,6 +5,8 @@
 
 namespace sparring::SPARRING_ISA {
 
+const LinearKernels& linear_kernels();
+
 void fill(const Call& call, const AnyMatrices& target, double value);
 void fill_corners(const Call& call, const Corners& corners, double value);
 void copy(const Call& call, const AnyMatrices& source, const AnyMatrices& target);

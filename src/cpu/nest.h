@@ -220,31 +220,41 @@ struct Unchanged {
   }
 };
 
-template <class Rule, class T, class PackX, class PackY>
-void multiply_block(const Workspace<T>& work, const Matrices<const T>& x, const PackX& pack_x,
-                    const Matrices<const T>& y, const PackY& pack_y, int64_t first) {
-  const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, x.columns - first));
-  T* const packed_x = work.packed_x;
+// One block of the depth. pack_rows(top, height, depth) puts those rows of the left operand in `work.packed_x`.
+template <class Rule, class T, class PackRows, class PackY>
+void multiply_block(const Workspace<T>& work, int64_t rows, const PackRows& pack_rows, const Matrices<const T>& y,
+                    const PackY& pack_y, int64_t first) {
+  const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, y.rows - first));
   T* const packed_y = work.packed_y;
   for_each_vector<T>(y.block(0, first, 0, depth, y.columns), 0, [&](Vec<T> values, int64_t k, uint64_t column) {
     T* slot = packed_y + (column / kPanelWidth<T> * depth + k) * kPanelWidth<T> + column % kPanelWidth<T>;
     store(slot, pack_y(values, first + k, column));
   });
-  for (int64_t top = 0; top < x.rows; top += kRowGroup) {
-    const int64_t height = std::min<int64_t>(kRowGroup, x.rows - top);
-    for_each_vector<T>(x.block(0, top, first, height, depth), 0, [&](Vec<T> values, int64_t row, int64_t k) {
-      store(packed_x + row * kPackedPitch<T> + k, pack_x(values, top + row, first + k));
-    });
+  for (int64_t top = 0; top < rows; top += kRowGroup) {
+    const int64_t height = std::min<int64_t>(kRowGroup, rows - top);
+    pack_rows(top, height, depth);
     int64_t row = 0;
     const auto strips = [&]<int Rows>() {
       for (; row + Rows <= height; row += Rows) {
-        multiply_strip<Rule, T, Rows>(work, packed_x + row * kPackedPitch<T>, top + row, y.columns, first, depth);
+        multiply_strip<Rule, T, Rows>(work, work.packed_x + row * kPackedPitch<T>, top + row, y.columns, first, depth);
       }
     };
     strips.template operator()<Rule::kRows>();
     strips.template operator()<2>();
     strips.template operator()<1>();
   }
+}
+
+template <class Rule, class T, class PackX, class PackY>
+void multiply_block(const Workspace<T>& work, const Matrices<const T>& x, const PackX& pack_x,
+                    const Matrices<const T>& y, const PackY& pack_y, int64_t first) {
+  T* const packed_x = work.packed_x;
+  const auto pack_rows = [&](int64_t top, int64_t height, int depth) {
+    for_each_vector<T>(x.block(0, top, first, height, depth), 0, [&](Vec<T> values, int64_t row, int64_t k) {
+      store(packed_x + row * kPackedPitch<T> + k, pack_x(values, top + row, first + k));
+    });
+  };
+  multiply_block<Rule>(work, x.rows, pack_rows, y, pack_y, first);
 }
 
 // Ordinary arithmetic.

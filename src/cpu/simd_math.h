@@ -64,6 +64,18 @@ SPARRING_INLINE Ints<T> is_finite(Vec<T> x) {
   return x - x == 0;  // NOLINT(misc-redundant-expression): NaN for infinities and NaN
 }
 
+// For core/activations.h.
+template <class T>
+struct VectorMath {
+  using Scalar = T;
+  SPARRING_INLINE static Vec<T> exp(Vec<T> x) { return SPARRING_ISA::exp<T>(x); }
+  SPARRING_INLINE static Vec<T> reciprocal(Vec<T> x) { return 1 / x; }
+  SPARRING_INLINE static Vec<T> erfc(Vec<T> x) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = std::erfc(x[lane]);
+    return x;
+  }
+};
+
 // Watches an operand for values that are not finite as it is packed.
 template <class T>
 struct Specials {

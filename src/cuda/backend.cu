@@ -51,6 +51,13 @@ std::shared_ptr<void> allocate(const Call& call, size_t bytes) {
   return {memory, [stream = stream_of(call)](void* pointer) { cudaFreeAsync(pointer, stream); }};
 }
 
+int64_t fetch(const Call& call, const int64_t* source) {
+  int64_t value = 0;
+  check(cudaMemcpyAsync(&value, source, sizeof value, cudaMemcpyDeviceToHost, stream_of(call)), "read a result");
+  check(cudaStreamSynchronize(stream_of(call)), "wait for a result");
+  return value;
+}
+
 template <class T>
 constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>,      marginals<T>,
                                       scatter<T>,     band_product<T>,   band_draw<T>, band_marginals<T>};
@@ -91,10 +98,12 @@ extern "C" SPARRING_API const sparring::Backend* sparring_cuda_backend() {
       .fill_corners = fill_corners,
       .copy = copy,
       .narrow = narrow,
+      .fetch = fetch,
       .gemm = gemm,
       .gemm_takes_half_types = true,
       .float32 = kKernels<float>,
       .float64 = kKernels<double>,
+      .linear = linear_kernels,
   };
   return &kBackend;
 }

@@ -32,6 +32,9 @@ struct Grid {
   int64_t blocks;
   int threads = kThreads;
   int shared_bytes = 0;
+  // These two need sm_90. A kernel that starts early must call `await_earlier_kernels` before it touches global memory.
+  int cluster = 1;
+  bool starts_early = false;
 };
 
 template <auto Kernel, class... Arguments>
@@ -45,8 +48,27 @@ void launch(const Call& call, Grid grid, const Arguments&... arguments) {
     }
   }
   if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launch 2^31 blocks or more");
-  Kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream_of(call)>>>(arguments...);
-  check(cudaGetLastError(), "launch a kernel");
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
+                                  static_cast<size_t>(grid.shared_bytes), stream_of(call), attributes, count};
+  check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
+}
+
+// Also lets the next kernel start early, if it asks to.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 template <class T>

@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) kernel(const __grid_constant
   const unsigned shared = shared_address(dynamic_shared<char>());
   const unsigned slots = round_up(shared, kSwizzlePeriod);
   const unsigned turns = slots + Cores::kSlots * kSlotBytes;
-  Pipeline<Cores::kSlots> pipeline(turns + kTurnBytes, kProducerWarps, kConsumerWarps);
+  Pipeline<Cores::kSlots> pipeline(turns + kTurnBytes, kProducerWarps * kWarp, kConsumerWarps * kWarp);
   const int warp = threadIdx.x / kWarp;
   if (warp < kConsumerWarps) {
     Cores::become_consumer();

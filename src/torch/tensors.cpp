@@ -11,9 +11,9 @@ namespace sparring::binding {
 namespace {
 
 // In the order of `DType`.
-const std::array<int32_t, 5>& torch_dtypes() {
+const std::array<int32_t, 9>& torch_dtypes() {
   static const std::array codes{aoti_torch_dtype_float32(), aoti_torch_dtype_float64(), aoti_torch_dtype_float16(),
-                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int64()};
+                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int64(), aoti_torch_dtype_int32(), aoti_torch_dtype_int8(), aoti_torch_dtype_uint8(), aoti_torch_dtype_bool()};
   return codes;
 }
 
@@ -22,7 +22,7 @@ DType dtype_of(const Tensor& tensor) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   const auto* found = std::find(torch_dtypes().begin(), torch_dtypes().end(), code);
   if (found == torch_dtypes().end()) {
-    throw std::invalid_argument(std::string("tensor: expected a float type or int64, got ") +
+    throw std::invalid_argument(std::string("tensor: expected a float type, int64, int32, int8, uint8 or bool, got ") +
                                 torch::headeronly::toString(tensor.scalar_type()));
   }
   return static_cast<DType>(found - torch_dtypes().begin());

@@ -138,3 +138,32 @@ def band_operands(case, dtype, scale):
     bands = tuple(side if isinstance(side, tuple) else None for side in (left, right))
     shapes = [(n, sum(left) + 1) if bands[0] else (left, n), (n, sum(right) + 1 if bands[1] else right)]
     return *((torch.randn(batch, *shape) * scale).to(dtype) for shape in shapes), bands
+
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+}
+
+
+def linear(x, weight, bias=None, activation=None):
+    z = x.double() @ weight.double().T
+    return ACTIVATIONS[activation](z if bias is None else z + bias.double())
+
+
+def assert_linear_close(got, x, weight, bias=None, activation=None, roundings=0):
+    """Within one rounding of the result, plus the drift of a wide sum and `roundings` of each term."""
+    unit = torch.finfo(got.dtype).eps / 2
+    drift = 1e-15 if got.dtype == torch.float64 else 1e-6
+    want = linear(x, weight, bias, activation)
+    sizes = linear(x.abs(), weight.abs(), None if bias is None else bias.abs())
+    bound = 1.01 * unit * want.abs() + 1.2 * (drift + roundings * unit) * sizes + torch.finfo(got.dtype).tiny * 2 * unit
+    assert got.shape == want.shape
+    wrong = ~((got.double() - want).abs() <= bound)
+    assert not wrong.any(), f"{int(wrong.sum())} wrong; at {wrong.nonzero()[0].tolist()}: {got[wrong][0]} for {want[wrong][0]}"
+
+
+def random_2_4(rows, columns, kept=2):
+    return torch.rand(rows, -(-columns // 4), 4).argsort(-1).lt(kept).flatten(1)[:, :columns]

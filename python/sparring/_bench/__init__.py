@@ -1,19 +1,20 @@
 """`sparring bench`: checks each result, then times it beside the PyTorch ways to get it."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from sparring._bench import banded, report, semiring
-from sparring._bench.case import Case, Function, Result, Workload
+from sparring._bench import banded, linear, report, semiring
+from sparring._bench.case import Case, Function, Peer, Result, Workload
 from sparring._bench.timing import time_graph_replays, time_on_host
 
-FAMILIES = {"semiring": semiring.cases, "banded": banded.cases}
+FAMILIES: dict[str, Callable[[str], list[Case]]] = {"semiring": semiring.cases, "banded": banded.cases, "sparse24": partial(linear.cases, "sparse24"), "masked": partial(linear.cases, "masked")}
 
 
 def _device_name(device: torch.device) -> str:
@@ -22,13 +23,13 @@ def _device_name(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
-def _peer_functions(workload: Workload, peers: str) -> Iterator[tuple[str, Function]]:
+def _peer_functions(workload: Workload, peers: str) -> Iterator[tuple[Peer, str, Function]]:
     for peer in workload.peers:
         if peer.eager and peers != "none":
-            yield peer.name, peer.function
+            yield peer, peer.name, peer.function
         if peer.compilable and peers == "all":
             torch.compiler.reset()
-            yield f"{peer.name}, compiled", torch.compile(peer.function, dynamic=False)
+            yield peer, f"{peer.name}, compiled", torch.compile(peer.function, dynamic=False)
 
 
 def measure(case: Case, device: torch.device, peers: str, console: Console) -> Result:
@@ -44,12 +45,13 @@ def measure(case: Case, device: torch.device, peers: str, console: Console) -> R
 
     def time_of(function: Function) -> float:
         run = workload.drive(function)
-        return time_on_host(run, device) if case.host_time or device.type == "cpu" else time_graph_replays(run)
+        on_host = case.host_time or device.type == "cpu"
+        return (time_on_host(run, device) if on_host else time_graph_replays(run)) / workload.calls
 
     result.microseconds = time_of(workload.ours)
-    for name, function in _peer_functions(workload, peers):
+    for peer, name, function in _peer_functions(workload, peers):
         try:
-            result.peers[name] = time_of(function)
+            (result.peers if peer.does_the_job else result.yardsticks)[name] = time_of(function)
         except RuntimeError as error:
             console.print(f"{case.label}: {name} did not run: {str(error).splitlines()[0][:100]}", markup=False)
     return result

@@ -28,6 +28,7 @@ class Peer:
     function: Function
     eager: bool = True  # False if only a compiler can keep its intermediate results out of memory
     compilable: bool = True
+    does_the_job: bool = True  # False for a yardstick, which is shown but never counts as the fastest peer
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Workload:
     drive: Callable[[Function], Run]  # binds a function to the data, and adds the derivatives that the case takes
     check: Callable[[], None]  # raises AssertionError if our result is wrong
     peers: list[Peer] = field(default_factory=list)
+    calls: int = 1  # of the function, in one run
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Result:
     microseconds: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    yardsticks: dict[str, float] = field(default_factory=dict)
 
     @property
     def best_peer(self) -> str | None:

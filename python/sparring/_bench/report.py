@@ -17,7 +17,7 @@ def _format(microseconds: float) -> str:
 
 def table(results: list[Result], title: str) -> Table:
     layout = Table(title=title, box=None, title_justify="left")
-    for heading in ("case", "shape", "ours µs", "peer µs", "speed-up", "fastest peer"):
+    for heading in ("case", "shape", "ours µs", "peer µs", "speed-up", "fastest peer", "others"):
         layout.add_column(heading, justify="right" if heading.endswith(("µs", "up")) else "left", overflow="fold")
     for result in results:
         peer = result.best_peer
@@ -28,7 +28,9 @@ def table(results: list[Result], title: str) -> Table:
         else:
             theirs = result.peers[peer]
             cells = [_format(result.microseconds), _format(theirs), f"{theirs / result.microseconds:.2f}", peer]
-        layout.add_row(result.case, result.shape, *cells)
+        others = {**result.peers, **result.yardsticks}
+        listed = "; ".join(f"{name} {_format(time)}" for name, time in others.items() if name != peer)
+        layout.add_row(result.case, result.shape, *cells, listed)
     return layout
 
 

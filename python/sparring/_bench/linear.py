@@ -1,0 +1,148 @@
+"""The linear layers, shaped tokens x in x out, with a bias and ReLU (int8 has neither).
+
+`bitmapNN` has NN% zeros, and `masked` a bool mask that keeps half. The default type is bfloat16 on a GPU and float32 on
+a CPU. On a GPU, each run goes through several copies of the weight, so that none is found in the cache.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from sparring._bench.case import Case, Function, Peer, Run, Workload
+from sparring._bench.timing import time_graph_replays
+from sparring._linear import masked_linear, sparse_linear
+from sparring._packed import Bitmap, Sparse24, mask_2_4
+
+_COPIES = 8
+
+
+def _wide(*tokens: int) -> list[tuple[int, int, int]]:
+    return [(count, 4096, 14336) for count in tokens]
+
+
+_SHAPES = {
+    "sparse24": {
+        "cuda": {
+            "sparse24": [(1, 4096, 4096), *_wide(16, 128, 512, 8192)],
+            "sparse24_int8": _wide(16, 8192),
+            "sparse24_host_time": [(1, 4096, 4096)],
+        },
+        "cpu": {"sparse24": _wide(1, 16, 256), "sparse24_bfloat16": _wide(1)},
+    },
+    "masked": {
+        "cuda": {
+            "masked": _wide(16, 128, 512, 8192),
+            "bitmap50": _wide(16),
+            "bitmap70": _wide(16, 128, 512, 8192),
+            "bitmap90": _wide(16),
+        },
+        "cpu": {"masked": _wide(16), "bitmap70": _wide(1, 16)},
+    },
+}
+
+
+def cases(family: str, device_type: str) -> list[Case]:
+    return [
+        Case(name, shape, make, host_time=name.endswith("host_time"))
+        for name, shapes in _SHAPES[family][device_type].items()
+        for shape in shapes
+    ]
+
+
+def _dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch._int_mm(x, weight.T)
+    # The one call in which cuBLAS applies both the bias and the ReLU.
+    return torch._addmm_activation(bias, x, weight.T) if x.is_cuda else linear(x, weight, bias).relu_()
+
+
+def _padded(x: Tensor, multiple: int) -> Tensor:
+    return torch.nn.functional.pad(x, (0, 0, 0, -len(x) % multiple))
+
+
+def _tuned_cusparselt(x: Tensor, weights: list[Tensor]) -> Function:
+    """Without a bias or an activation, and with the best of its algorithms for either layout of the result."""
+    x = _padded(x, 32 if x.dtype == torch.int8 else 8)
+    compressed = [torch._cslt_compress(weight) for weight in weights]
+    candidates: list[Function] = []
+    for transposed in (False, True):
+        options: Any = {"transpose_result": transposed, "out_dtype": torch.int32 if x.dtype == torch.int8 else None}
+        algorithm = torch._cslt_sparse_mm_search(compressed[0], x.T, **options)
+
+        def product(copy: int, algorithm: int = algorithm, options: Any = options) -> Tensor:
+            return torch._cslt_sparse_mm(compressed[copy], x.T, alg_id=algorithm, **options)
+
+        candidates.append(product)
+    return min(candidates, key=lambda product: time_graph_replays(lambda: [product(n) for n in range(len(weights))]))
+
+
+def _on_first_call(build: Callable[[], Function]) -> Function:
+    built: list[Function] = []
+
+    def function(copy: int) -> Tensor:
+        if not built:
+            built.append(build())
+        return built[0](copy)
+
+    return function
+
+
+def _check(ours: Function, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Runs the whole problem, and compares its last tokens with float64."""
+    want = linear(x[-64:].double(), weight.double(), None if bias is None else bias.double())
+    tolerance = 0 if bias is None else max(torch.finfo(x.dtype).eps, 1e-5)
+    got = ours(0)[-64:].double()
+    torch.testing.assert_close(got, want if bias is None else want.relu(), rtol=tolerance, atol=min(tolerance, 1e-4))
+
+
+def make(case: Case) -> Workload:
+    tokens, columns, rows = case.shape
+    kind, _, variant = case.name.partition("_")
+    weight, x = torch.randn(rows, columns) / columns**0.5, torch.randn(tokens, columns)
+    on_gpu = x.is_cuda
+    zeros = int(kind.removeprefix("bitmap")) / 100 if kind.startswith("bitmap") else 0.5
+    mask = mask_2_4(weight.abs()) if kind == "sparse24" else torch.rand(rows, columns) >= zeros
+    bias, activation = None, None
+    if variant == "int8":
+        weight, x = (torch.randint(-128, 128, tensor.shape, dtype=torch.int8) for tensor in (weight, x))
+    else:
+        dtype = torch.bfloat16 if on_gpu or variant == "bfloat16" else torch.float32
+        weight, x, bias, activation = weight.to(dtype), x.to(dtype), torch.randn(rows, dtype=dtype), "relu"
+    copies = _COPIES if on_gpu and not case.host_time else 1
+    # A peer multiplies the same numbers as we do: zeros draw less power, and let a GPU run faster.
+    weights = [weight * mask for _ in range(copies)]
+
+    if kind == "masked":
+        pairs = [(weight.clone(), mask.clone()) for _ in range(copies)]
+
+        def ours(copy: int) -> Tensor:
+            return masked_linear(x, *pairs[copy], bias, activation)
+
+        def mask_first(copy: int) -> Tensor:
+            return linear(x, pairs[copy][0] * pairs[copy][1], bias).relu()
+
+        peers = [Peer("mask, then dense", mask_first)]
+    else:
+        packed = [(Sparse24 if kind == "sparse24" else Bitmap).from_dense(weight, mask) for _ in range(copies)]
+
+        def ours(copy: int) -> Tensor:
+            return sparse_linear(x, packed[copy], bias, activation)
+
+        peers = []
+    dense_x = _padded(x, 32) if variant == "int8" else x
+    peers.append(Peer("dense", lambda copy: _dense(dense_x, weights[copy], bias), does_the_job=kind != "masked"))
+    if kind == "sparse24" and on_gpu:
+        peers.append(Peer("tuned cuSPARSELt", _on_first_call(partial(_tuned_cusparselt, x, weights)), compilable=False))
+
+    def drive(function: Function) -> Run:
+        def run() -> None:
+            for copy in range(copies):
+                function(copy)
+
+        return run
+
+    return Workload(ours, drive, partial(_check, ours, x, weights[0], bias), peers, calls=copies)

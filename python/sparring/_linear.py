@@ -1,0 +1,204 @@
+"""`sparring.sparse_linear` and `sparring.masked_linear`."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparring._checks import FLOATS, allows_tf32, autocast_linear, check_like, check_tensor
+from sparring._linear_ops import (
+    ACTIVATIONS,
+    MASKED,
+    RELU,
+    SCALED_DTYPES,
+    Linear,
+    ScaledLinear,
+    TracedLinear,
+    activate,
+)
+from sparring._operator import MaybeTensor, is_plain, is_tracked
+from sparring._packed import Packed
+
+_REFUSALS = (RuntimeError, ValueError, KeyError, TypeError, AttributeError)
+
+
+def sparse_linear(
+    x: Tensor,
+    packed: Packed,
+    bias: MaybeTensor = None,
+    activation: str | None = None,
+    *,
+    x_scale: Tensor | float | None = None,
+    weight_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias)` for a `Sparse24` or a `Bitmap`. Gradients reach `x` and `bias`.
+
+    `x` is `[..., in_features]`, and `activation` is None, "relu", "gelu" or "silu".
+
+    An int8 weight takes an int8 `x` and an int32 bias, and gives an exact int32 result. With a float `out_dtype`, the
+    product is first multiplied by `x_scale` (one, or one for each token) and `weight_scale` (one, or one for each
+    output), and the bias is a float.
+    """
+    if not isinstance(packed, Packed):
+        raise TypeError(f"packed: expected a Sparse24 or a Bitmap, got {type(packed).__name__}")
+    weight = (packed._values, packed._pattern, packed._FORMAT, packed._rows, packed._columns)
+    return apply_packed(x, *weight, bias, activation, x_scale, weight_scale, out_dtype)
+
+
+def apply_packed(
+    x: Tensor,
+    values: Tensor,
+    pattern: Tensor,
+    format: int,
+    rows: int,
+    columns: int,
+    bias: MaybeTensor,
+    activation: str | None,
+    x_scale: Any,
+    weight_scale: Any,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    has_scales = x_scale is not None or weight_scale is not None
+    out: Tensor
+    # Checking and reshaping here would take longer than a small product. If C++ refuses, the checks below say why.
+    try:
+        if out_dtype is None and not has_scales:
+            if is_plain(x, values, bias) and (bias is None or bias.dim() == 1):
+                options = (format, rows, columns, ACTIVATIONS[activation], allows_tf32(x), False)
+                out = Linear.call_below_autograd(x, values, pattern, bias, *options)
+                return out
+        elif values.dtype == torch.int8 and out_dtype in SCALED_DTYPES and is_plain(x, values, bias, x_scale, weight_scale):
+            sizes = (rows, columns, ACTIVATIONS[activation], SCALED_DTYPES[out_dtype])
+            out = ScaledLinear.call_below_autograd(x, values, pattern, bias, x_scale, weight_scale, *sizes)
+            return out
+    except _REFUSALS:
+        pass
+
+    number = activation_number(activation)
+    x, values, bias = (autocast_linear(tensor) if values.is_floating_point() else tensor for tensor in (x, values, bias))
+    _check_x(x, values, columns)
+    own_dtype = values.dtype if values.is_floating_point() else torch.int32
+    if values.dtype == torch.int8 and out_dtype in FLOATS:
+        if bias is not None:
+            check_like("bias", bias, FLOATS, (rows,), "the weight", values)
+        x_scale = _checked_scale("x_scale", x_scale, tuple(x.shape[:-1]), values)
+        weight_scale = _checked_scale("weight_scale", weight_scale, (rows,), values)
+        return _scaled_linear(x, values, pattern, bias, x_scale, weight_scale, format, rows, number, out_dtype)
+
+    if out_dtype not in (None, own_dtype):
+        expected = own_dtype if values.is_floating_point() else "torch.int32 or a float type"
+        raise TypeError(f"out_dtype: expected {expected} for a weight of {values.dtype}, got {out_dtype}")
+    if has_scales:
+        raise ValueError(
+            f"{'x_scale' if x_scale is not None else 'weight_scale'}: expected an int8 weight and a float out_dtype "
+            f"with it, got {values.dtype} and {out_dtype}"
+        )
+    if own_dtype == torch.int32 and number > RELU:
+        raise ValueError(f"activation: expected None or 'relu' for an int32 result, got {activation!r}")
+    if bias is not None:
+        check_like("bias", bias, (own_dtype,), (rows,), "the weight", values)
+    return _linear(x, values, pattern, bias, format, rows, number, False)
+
+
+def masked_linear(
+    x: Tensor,
+    weight: Tensor,
+    mask: Tensor,
+    bias: MaybeTensor = None,
+    activation: str | None = None,
+    *,
+    dense_grad: bool = False,
+) -> Tensor:
+    """`activation(x @ (weight * mask).T + bias)`, fused, for weights and masks that change between calls.
+
+    A bool mask selects: a masked-out weight is ignored, even if it is NaN, and its gradient is 0. A mask of the weight's
+    dtype multiplies, and can have a gradient. `dense_grad=True` leaves the weight's gradient unmasked.
+    `activation` is None, "relu", "gelu" or "silu".
+    """
+    try:
+        if is_plain(x, weight, mask, bias) and weight.dim() == 2 == mask.dim() and (bias is None or bias.dim() == 1):
+            options = (MASKED, *weight.shape, ACTIVATIONS[activation], allows_tf32(x), False)
+            out: Tensor = Linear.call_below_autograd(x, weight, mask, bias, *options)
+            return out
+    except _REFUSALS:
+        pass  # as in `apply_packed`
+
+    number = activation_number(activation)
+    check_tensor("weight", weight, FLOATS)
+    if weight.dim() != 2:
+        raise ValueError(f"weight: expected 2 axes, got the shape {tuple(weight.shape)}")
+    x, weight, mask, bias = (autocast_linear(tensor) for tensor in (x, weight, mask, bias))
+    check_like("mask", mask, (torch.bool, weight.dtype), weight.shape, "the weight", weight)
+    _check_x(x, weight, weight.shape[1])
+    if bias is not None:
+        check_like("bias", bias, (weight.dtype,), weight.shape[:1], "the weight", weight)
+    return _linear(x, weight, mask, bias, MASKED, weight.shape[0], number, bool(dense_grad))
+
+
+def activation_number(activation: object) -> int:
+    if not (activation is None or isinstance(activation, str)) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation: expected None, 'relu', 'gelu' or 'silu', got {activation!r}")
+    return ACTIVATIONS[activation]
+
+
+def _check_x(x: Tensor, weight: Tensor, columns: int) -> None:
+    check_like("x", x, (weight.dtype,), None, "the weight", weight)
+    if x.dim() == 0 or x.shape[-1] != columns:
+        raise ValueError(f"x: expected a last axis of {columns}, the weight's columns, got the shape {tuple(x.shape)}")
+
+
+def _checked_scale(name: str, scale: Any, shape: tuple[int, ...], weight: Tensor) -> MaybeTensor:
+    """A vector of one scale, or of one for each element of `shape`."""
+    if scale is None:
+        return None
+    if isinstance(scale, (int, float)):
+        return torch.full((1,), scale, dtype=torch.float64, device=weight.device)
+    check_like(name, scale, FLOATS, None, "the weight", weight)
+    if scale.numel() != 1 and tuple(scale.shape) not in (shape, (*shape, 1), (prod(shape),), (prod(shape), 1), (1, *shape)):
+        raise ValueError(f"{name}: expected one scale or the shape {shape}, got the shape {tuple(scale.shape)}")
+    vector: Tensor = scale.reshape(-1)
+    return vector
+
+
+def _as_tokens(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
+
+
+# Dynamo must not look inside these: whether derivatives are wanted is only known once the transforms around have run.
+@torch.compiler.allow_in_graph
+def _linear(
+    x: Tensor, values: Tensor, pattern: Tensor, bias: MaybeTensor, format: int, rows: int, activation: int, dense_grad: bool
+) -> Tensor:
+    arguments = (_as_tokens(x), values, pattern, bias, format, rows, x.shape[-1], activation, allows_tf32(x), dense_grad)
+    keeps_sum = activation > RELU and is_tracked(x, values, pattern, bias)
+    out: Tensor = TracedLinear.call(*arguments)[0] if keeps_sum else Linear.call(*arguments)
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], rows)
+
+
+@torch.compiler.allow_in_graph
+def _scaled_linear(
+    x: Tensor,
+    values: Tensor,
+    pattern: Tensor,
+    bias: MaybeTensor,
+    x_scale: MaybeTensor,
+    weight_scale: MaybeTensor,
+    format: int,
+    rows: int,
+    activation: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    wide = torch.promote_types(dtype, torch.float32)
+    floats = [None if tensor is None else tensor.to(wide) for tensor in (bias, x_scale, weight_scale)]
+    if dtype in SCALED_DTYPES and not is_tracked(*floats):
+        sizes = (rows, x.shape[-1], activation, SCALED_DTYPES[dtype])
+        out: Tensor = ScaledLinear.call(_as_tokens(x), values, pattern, *floats, *sizes)
+    else:
+        bias, x_scale, weight_scale = floats
+        out = _linear(_as_tokens(x), values, pattern, None, format, rows, 0, False).to(wide)
+        out = out if x_scale is None else out * x_scale[:, None]
+        out = out if weight_scale is None else out * weight_scale
+        out = activate(activation, out if bias is None else out + bias).to(dtype)
+    return out.view(*x.shape[:-1], rows)

@@ -1,0 +1,1 @@
+"""Calls that change whole models."""

@@ -1,0 +1,254 @@
+"""Packed weights, and their stored format."""
+
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils import _pytree
+
+from sparring import _cutlass
+from sparring._checks import FLOATS, check_like, check_tensor
+from sparring._linear_ops import BITMAP, SPARSE24
+from sparring._native import ops
+
+Self = TypeVar("Self", bound="Packed")
+STORED_KEYS = ("shape", "compressed", "bitmask", "row_offsets")
+_SCORE_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+
+
+def mask_2_4(scores: Tensor) -> Tensor:
+    """A bool mask of the 2 largest scores in each group of 4 along the last axis. Ties go to the lowest index.
+
+    Signs count: to prune by magnitude, pass `weight.abs()`. NaN counts as largest.
+    """
+    check_tensor("scores", scores, _SCORE_DTYPES)
+    if scores.dim() == 0:
+        raise ValueError("scores: expected at least 1 axis, got a scalar")
+    rows = scores.detach().reshape(prod(scores.shape[:-1]), scores.shape[-1])
+    mask: Tensor = ops.mask_2_4(rows.int() if rows.dtype == torch.int16 else rows)
+    return mask.view(scores.shape)
+
+
+def _check_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
+    check_tensor(name, value, dtypes)
+    if value.dim() != 2:
+        raise ValueError(f"{name}: expected 2 axes, got the shape {tuple(value.shape)}")
+
+
+def _pack(op: Any, *arguments: Any, reword: Callable[[str], str] = str) -> Any:
+    """Only C++ reads the entries, so it is C++ that refuses a bad pattern, and PyTorch makes that a RuntimeError."""
+    try:
+        return op(*arguments)
+    except (RuntimeError, ValueError) as error:
+        if str(error).partition(": expected")[0] not in ("weight", "mask", *STORED_KEYS):
+            raise
+        raise ValueError(reword(str(error))) from None
+
+
+def _pack_bits(mask: Tensor) -> Tensor:
+    rows, columns = mask.shape
+    eights = pad(mask.to(torch.uint8), (0, -columns % 8)).view(rows, -(-columns // 8), 8)
+    return (eights << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(-1, dtype=torch.uint8)
+
+
+class Packed:
+    """A fixed `[out_features, in_features]` weight without its zeros."""
+
+    _FORMAT: ClassVar[int]
+    _DTYPES: ClassVar[tuple[torch.dtype, ...]]
+    # As in src/core/linear/formats.h.
+    _values: Tensor
+    _pattern: Tensor
+    _rows: int
+    _columns: int
+
+    def __init__(self) -> None:
+        raise TypeError(f"{type(self).__name__}: expected a call of a from_... method, such as from_dense")
+
+    @classmethod
+    def _of(cls: type[Self], values: Tensor, pattern: Tensor, rows: int, columns: int) -> Self:
+        packed = object.__new__(cls)
+        packed._values, packed._pattern, packed._rows, packed._columns = values, pattern, rows, columns
+        return packed
+
+    @classmethod
+    def from_dense(cls: type[Self], weight: Tensor, mask: Tensor | None = None) -> Self:
+        """Packs the entries that the bool `mask` keeps: by default, those that are not zero."""
+        _check_matrix("weight", weight, cls._DTYPES)
+        if mask is not None:
+            check_like("mask", mask, (torch.bool,), weight.shape, "weight", weight)
+        return cls._of(*_pack(ops.pack_dense, weight.detach(), mask, cls._FORMAT), *weight.shape)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._rows, self._columns))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that it holds."""
+        return self._values.nbytes + self._pattern.nbytes
+
+    def to_dense(self) -> Tensor:
+        dense: Tensor = ops.expand(self._values, self._pattern, self._FORMAT, self._rows, self._columns)
+        return dense
+
+    def to(self: Self, *args: Any, **kwargs: Any) -> Self:
+        """As `Tensor.to`."""
+        values = self._values.to(*args, **kwargs)
+        check_tensor("dtype", values, self._DTYPES)
+        pattern = self._pattern.to(values.device, copy=bool(kwargs.get("copy")))
+        return self._of(values, pattern, self._rows, self._columns)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+class Sparse24(Packed):
+    """A weight that keeps at most 2 entries of each group of 4 in a row, for sparse tensor cores. Floats or int8."""
+
+    _FORMAT = SPARSE24
+    _DTYPES = (*FLOATS, torch.int8)
+
+    @classmethod
+    def from_values(cls, values: Tensor, mask: Tensor) -> "Sparse24":
+        """`values` is `[out, in / 2]`, in the order of the columns. `mask` keeps exactly 2 of each group.
+
+        A short last group has two values too. If it has one column, the mask keeps it, and its second value is 0.
+        """
+        _check_matrix("values", values, cls._DTYPES)
+        _check_matrix("mask", mask, (torch.bool,))
+        rows, columns = mask.shape
+        check_like("values", values, cls._DTYPES, (rows, -(-columns // 4) * 2), "mask", mask)
+        bitmask = _pack_bits(pad(mask, (0, 1), value=True) if columns % 4 == 1 else mask)
+
+        def reword(message: str) -> str:
+            return message.replace("bitmask:", "mask:").replace("compressed:", "values:").replace("bits set", "entries kept")
+
+        parts = _pack(ops.pack_stored, values.detach(), bitmask, None, SPARSE24, columns, reword=reword)
+        return cls._of(*parts, rows, columns)
+
+    @classmethod
+    def from_cutlass(cls, values: Tensor, meta: Tensor) -> "Sparse24":
+        """From the `[out, in / 2]` values and the reordered metadata of PyTorch's CUTLASS 2:4 tensors."""
+        _check_matrix("values", values, (torch.float16, torch.bfloat16, torch.int8))
+        rows, columns = values.shape[0], 2 * values.shape[1]
+        layout = _cutlass.Layout.of("values", values.dtype, rows, columns)
+        check_like("meta", meta, (layout.dtype,), layout.shape, "values", values)
+        return cls._of(*ops.pack_stored(values.detach(), layout.bitmask(meta), None, SPARSE24, columns), rows, columns)
+
+    def to_cutlass(self) -> tuple[Tensor, Tensor]:
+        """The values and the metadata that `from_cutlass` takes."""
+        layout = _cutlass.Layout.of("weight", self.dtype, *self.shape)
+        stored = store(self)
+        return stored["compressed"], layout.meta(stored["bitmask"])
+
+
+class Bitmap(Packed):
+    """A weight with any pattern of zeros: its kept values, and a bit for each entry."""
+
+    _FORMAT = BITMAP
+    _DTYPES = FLOATS
+
+
+def store(packed: Packed) -> dict[str, Tensor]:
+    """The stored format of docs/sparse.md."""
+    tensors = ops.store(packed._values, packed._pattern, packed._FORMAT, *packed.shape)
+    shape = torch.tensor(packed.shape, device=packed.device)
+    if isinstance(packed, Sparse24):
+        return {"shape": shape[:, None], "compressed": tensors[0], "bitmask": tensors[1]}
+    return dict(zip(STORED_KEYS, (shape, *tensors), strict=True))
+
+
+def restore(
+    state: Mapping[str, Any], prefix: str, shape: tuple[int, int], dtype: torch.dtype | None, device: torch.device | None
+) -> Packed:
+    """Checks a stored weight of this shape, and packs it. An error names the key. None keeps the stored dtype or device."""
+    keys = {name: prefix + name for name in STORED_KEYS}
+    if missing := [keys[name] for name in STORED_KEYS[:3] if keys[name] not in state]:
+        raise ValueError(f"{', '.join(missing)}: expected as part of a stored sparse weight, got nothing")
+    stored_shape, compressed, bitmask, row_offsets = (state.get(key) for key in keys.values())
+    assert stored_shape is not None and compressed is not None and bitmask is not None  # noqa: PT018
+    check_tensor(keys["shape"], stored_shape, (torch.int64, torch.int32))
+    if stored_shape.shape not in ((2,), (2, 1)) or (not stored_shape.is_meta and stored_shape.flatten().tolist() != [*shape]):
+        got = stored_shape.tolist() if stored_shape.numel() <= 8 and not stored_shape.is_meta else "another tensor"
+        raise ValueError(f"{keys['shape']}: expected the layer's {[*shape]}, got {got}")
+
+    check_tensor(keys["compressed"], compressed, Sparse24._DTYPES)
+    kind: type[Packed] = Bitmap if row_offsets is not None or compressed.dim() == 1 else Sparse24
+    check_tensor(keys["compressed"], compressed, kind._DTYPES)
+    if dtype is not None and dtype.is_floating_point != compressed.is_floating_point():
+        raise TypeError(f"{keys['compressed']}: expected the layer's kind of dtype, {dtype}, got {compressed.dtype}")
+    rows, columns = shape
+    expected: dict[str, Any] = {
+        "compressed": (compressed.dtype, (compressed.numel(),) if kind is Bitmap else (rows, -(-columns // 4) * 2)),
+        "bitmask": (torch.uint8, (rows, -(-columns // 8))),
+        **({"row_offsets": (torch.int64, (rows,))} if kind is Bitmap else {}),
+    }
+    for name, (its_dtype, its_shape) in expected.items():
+        tensor: Any = state.get(keys[name])
+        check_like(keys[name], tensor, (its_dtype,), its_shape, keys[name], tensor)
+
+    device = compressed.device if device is None else device
+    # Nothing could be checked on the meta device.
+    place = compressed.device if device.type == "meta" else device
+    row_offsets = None if row_offsets is None else row_offsets.to(place)
+    stored = (compressed.detach().to(place, dtype), bitmask.to(place), row_offsets)
+    parts = _pack(ops.pack_stored, *stored, kind._FORMAT, columns, reword=lambda message: prefix + message)
+    return kind._of(*parts, rows, columns).to(device)
+
+
+def _fake_packing(like: Tensor, format: int, rows: int, columns: int, kept: int) -> tuple[Tensor, Tensor]:
+    length = rows * -(-columns // 32) * 16 if format == SPARSE24 else kept + 16
+    return like.new_empty(length), like.new_empty(ops.pattern_bytes(format, rows, columns), dtype=torch.uint8)
+
+
+@torch.library.register_fake(ops.pack_dense.default)
+def _(weight: Tensor, mask: Tensor | None, format: int) -> tuple[Tensor, Tensor]:
+    if format == BITMAP and not weight.is_meta:
+        return _fake_packing(weight, format, *map(int, weight.shape), torch.library.get_ctx().new_dynamic_size())  # type: ignore[call-arg]
+    return _fake_packing(weight, format, int(weight.shape[0]), int(weight.shape[1]), weight.numel())
+
+
+@torch.library.register_fake(ops.pack_stored.default)
+def _(compressed: Tensor, bitmask: Tensor, offsets: Tensor | None, format: int, columns: int) -> tuple[Tensor, Tensor]:
+    return _fake_packing(compressed, format, int(bitmask.shape[0]), columns, compressed.numel())
+
+
+@torch.library.register_fake(ops.store.default)
+def _(values: Tensor, pattern: Tensor, format: int, rows: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        values.new_empty((rows, -(-columns // 4) * 2) if format == SPARSE24 else (values.shape[0] - 16,)),
+        values.new_empty((rows, -(-columns // 8)), dtype=torch.uint8),
+        values.new_empty(0 if format == SPARSE24 else rows, dtype=torch.int64),
+    )
+
+
+def _register_pytree(kind: type[Packed]) -> None:
+    """Lets torch.func and torch.export take a packed weight."""
+    names = ("_values", "_pattern")
+    _pytree.register_pytree_node(
+        kind,
+        lambda packed: ([packed._values, packed._pattern], [packed._rows, packed._columns]),
+        lambda leaves, shape: kind._of(*leaves, *shape),
+        serialized_type_name=f"sparring.{kind.__name__}",
+        flatten_with_keys_fn=lambda packed: (
+            [(_pytree.GetAttrKey(name), getattr(packed, name)) for name in names],
+            [packed._rows, packed._columns],
+        ),
+    )
+
+
+for _kind in (Sparse24, Bitmap):
+    _register_pytree(_kind)
+    _kind.__module__ = "sparring"  # pickles then name the public path

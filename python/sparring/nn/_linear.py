@@ -1,0 +1,141 @@
+"""Linear layers with sparse weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparring._checks import FLOATS, check_like
+from sparring._linear import activation_number, apply_packed, masked_linear
+from sparring._linear_ops import SPARSE24
+from sparring._packed import STORED_KEYS, Bitmap, Packed, Sparse24, restore, store
+
+
+def _describe(layer: Any) -> str:
+    text = f"in_features={layer.in_features}, out_features={layer.out_features}, bias={layer.bias is not None}"
+    return text + (f", activation={layer.activation!r}" if layer.activation else "")
+
+
+class MaskedLinear(nn.Module):
+    """`torch.nn.Linear` with a bool buffer `mask`, which starts all True and may change at any time."""
+
+    mask: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        activation: str | None = None,
+        *,
+        dense_grad: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        activation_number(activation)
+        self.in_features, self.out_features = in_features, out_features
+        self.activation, self.dense_grad = activation, dense_grad
+        self.weight = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_features)) if bias else None)
+        self.register_buffer("mask", torch.empty_like(self.weight, dtype=torch.bool))
+        self.reset_parameters()
+
+    bias: nn.Parameter | None
+
+    def reset_parameters(self) -> None:
+        """As `torch.nn.Linear`, with nothing masked."""
+        bound = self.in_features**-0.5 if self.in_features else 0
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+        self.mask.fill_(True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return masked_linear(x, self.weight, self.mask, self.bias, self.activation, dense_grad=self.dense_grad)
+
+    def extra_repr(self) -> str:
+        return _describe(self) + (", dense_grad=True" if self.dense_grad else "")
+
+
+class SparseLinear(nn.Module):
+    """A linear layer with a fixed `Sparse24` or `Bitmap`. A float bias is a parameter, and can be trained.
+
+    Its state dict has the stored format of docs/sparse.md in place of `weight`. Loading one checks it first.
+    """
+
+    bias: nn.Parameter | None
+    _values: Tensor
+    _pattern: Tensor
+
+    def __init__(self, packed: Packed, bias: Tensor | None = None, activation: str | None = None) -> None:
+        super().__init__()
+        if not isinstance(packed, Packed):
+            raise TypeError(f"packed: expected a Sparse24 or a Bitmap, got {type(packed).__name__}")
+        activation_number(activation)
+        self.out_features, self.in_features = packed.shape
+        self.activation = activation
+        if bias is not None:
+            dtypes = (torch.int32, *FLOATS) if packed.dtype == torch.int8 else (packed.dtype,)
+            check_like("bias", bias, dtypes, packed.shape[:1], "the weight", packed._values)
+            if not isinstance(bias, nn.Parameter):
+                bias = nn.Parameter(bias.detach().clone(), requires_grad=bias.is_floating_point())
+        self.register_parameter("bias", bias)
+        self._hold(packed)
+
+    def _hold(self, packed: Packed) -> None:
+        self._format = packed._FORMAT
+        self.register_buffer("_values", packed._values, persistent=False)
+        self.register_buffer("_pattern", packed._pattern, persistent=False)
+
+    @property
+    def packed(self) -> Packed:
+        kind = Sparse24 if self._format == SPARSE24 else Bitmap
+        return kind._of(self._values, self._pattern, self.out_features, self.in_features)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        x_scale: Tensor | float | None = None,
+        weight_scale: Tensor | float | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The keywords are those of `sparse_linear`, for int8."""
+        weight = (self._values, self._pattern, self._format, self.out_features, self.in_features)
+        return apply_packed(x, *weight, self.bias, self.activation, x_scale, weight_scale, out_dtype)
+
+    def extra_repr(self) -> str:
+        return f"{_describe(self)}, weight={type(self.packed).__name__}"
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in store(self.packed).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = [prefix + name for name in STORED_KEYS]
+        packed, errors = None, len(error_msgs)
+        if any(key in state_dict for key in keys):
+            assigns = local_metadata.get("assign_to_params_buffers", False)
+            target = (None, None) if assigns else (self._values.dtype, self._values.device)
+            try:
+                packed = restore(state_dict, prefix, (self.out_features, self.in_features), *target)
+            except (ValueError, TypeError) as error:
+                error_msgs.append(str(error))
+                return
+        else:
+            missing_keys += keys[: 3 if self._format == SPARSE24 else 4]
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        # New memory, because other layers may share the old packed weight.
+        if packed is not None and len(error_msgs) == errors:
+            self._hold(packed)

@@ -1,0 +1,10 @@
+// The parts of the CPU linear layers. See core/linear/problems.h.
+#pragma once
+
+#include "core/linear/problems.h"
+
+namespace sparring::SPARRING_ISA::linear {
+
+void multiply(const Call& call, const Linear& problem);
+
+}  // namespace sparring::SPARRING_ISA::linear

@@ -1,0 +1,130 @@
+// Chooses the kernels of a linear layer.
+#include "cuda/for_each.cuh"
+#include "cuda/kernels.h"
+#include "cuda/linear/kernels.h"
+
+namespace sparring::cuda::linear {
+namespace {
+
+// Adds the matrices of `parts` in order, and finishes the sums. `parts` may be the result itself.
+template <class Sum>
+__global__ void __launch_bounds__(kThreads)
+    finish_kernel(const Matrices<const Sum> parts, const __grid_constant__ Finish finish, const Numbering outputs) {
+  await_earlier_kernels();
+  if (global_thread() >= outputs.count()) return;
+  const Position at = outputs[global_thread()];
+  const Sum* next = &parts(0, at.row, at.column);
+  Sum sum = 0;
+#pragma unroll 4
+  for (int part = 0; part < parts.batch; ++part, next += parts.batch_stride) sum += *next;
+  finish.apply(at.row, at.column, sum);
+}
+
+template <class Sum>
+void finish_sums(const Call& call, const AnyMatrices& parts, const Finish& finish) {
+  const Grid grid{.blocks = ceil_div(finish.out.count(), kThreads), .starts_early = gpu(call).runs_hopper_kernels};
+  launch<finish_kernel<Sum>>(call, grid, parts.as<const Sum>(), finish, Numbering(finish.out.shape()));
+}
+
+Held<AnyMatrices> expanded(const Call& call, const AnyWeight& weight) {
+  // Rows that start on whole cache lines load fastest.
+  Held<AnyMatrices> dense = call.scratch(weight.values.dtype, weight.shape(), 128 / size_of(weight.values.dtype));
+  expand(call, weight, dense);
+  return dense;
+}
+
+Loading loading_of(const AnyWeight& weight) {
+  if (weight.format != Format::masked) return weight.format == Format::sparse24 ? Loading::sparse24 : Loading::bitmap;
+  if (!weight.pattern) return Loading::dense;
+  return weight.pattern.dtype == DType::boolean ? Loading::selected : Loading::multiplied;
+}
+
+template <Loading Kind = Loading::sparse24>
+void launch_tiles(const Call& call, const Linear& problem, const TilePlan& plan) {
+  if constexpr (Kind != Loading::dense) {
+    if (loading_of(problem.weight) != Kind) return launch_tiles<Loading{static_cast<int>(Kind) + 1}>(call, problem, plan);
+  }
+  if constexpr (SPARRING_HOPPER) {
+    if (gpu(call).runs_hopper_kernels) return launch_hopper<Kind>(call, problem, plan);
+  }
+  launch_portable<Kind>(call, problem, plan);
+}
+
+void multiply_on_tensor_cores(const Call& call, const Linear& problem) {
+  const auto& [x, weight, finish] = problem;
+  const Problem shape{loading_of(weight), x.rows, weight.rows, x.columns * size_of(x.dtype)};
+  const Machine machine{gpu(call).multiprocessors, gpu(call).runs_hopper_kernels};
+  const bool is_unaligned = weight.format == Format::masked && weight.pattern &&
+                            !(has_aligned_rows(weight.values) && has_aligned_rows(weight.pattern));
+  if (is_unaligned || (weight.pattern && tune("EXPAND", expands_first(shape, machine)))) {
+    const Held<AnyMatrices> dense = expanded(call, weight);
+    return multiply_on_tensor_cores(call, {x, AnyWeight::masked(dense), finish});
+  }
+  TilePlan plan = plan_tiles(shape, machine);
+  if (tune("SIZE", -1) >= 0) plan = plan_for(shape, machine, tune("SIZE", 0), tune("PARTS", 1), tune("CLUSTER", 1)); // TUNE
+  plan.band = tune("BAND", plan.band); // TUNE
+  if (plan.steps.count == 1) return launch_tiles(call, problem, plan);
+  const bool exact = x.dtype == DType::int8;
+  const auto parts = call.scratch(exact ? DType::int32 : DType::float32, {plan.steps.count, x.rows, weight.rows}, 4);
+  launch_tiles(call, {x, weight, {parts}}, plan);
+  exact ? finish_sums<int32_t>(call, parts, finish) : finish_sums<float>(call, parts, finish);
+}
+
+// float32 and float64, with many tokens.
+void multiply_by_blas(const Call& call, const Linear& problem) {
+  const Finish& finish = problem.finish;
+  gemm(call, problem.x, expanded(call, problem.weight).transposed(), finish.out);
+  if (!finish.bias && !finish.pre_activation && finish.activation == Activation::none) return;
+  with_compute_type(finish.out.dtype, [&]<class T>(T) { finish_sums<T>(call, finish.out, finish); });
+}
+
+void multiply(const Call& call, const Linear& problem) {
+  const auto& [x, weight, finish] = problem;
+  if (x.columns == 0) return stream_weight(call, problem);
+  const bool is_wide = size_of(x.dtype) >= 4;
+  if (is_wide && x.rows > 3 * kStreamedTokens) return multiply_by_blas(call, problem);
+  const Held<AnyMatrices> aligned = has_aligned_rows(x) ? Held<AnyMatrices>(x) : expanded(call, AnyWeight::masked(x));
+  // Tiles count tokens, rows and a row's bytes in 32 bits.
+  constexpr int64_t kLongestSide = (int64_t{1} << 30) - 1024;
+  if (is_wide || std::max({x.rows, x.columns, weight.rows}) > kLongestSide) {
+    return stream_weight(call, {aligned, weight, finish});
+  }
+  multiply_on_tensor_cores(call, {aligned, weight, finish});
+}
+
+template <class T>
+struct ThroughActivation {
+  Activation activation;
+  AnyMatrices z, grad, result;
+
+  __device__ void operator()(int64_t /*matrix*/, int64_t row, int64_t column) const {
+    result.store(0, row, column,
+                 through_activation<ScalarMath<T>>(activation, z.load<T>(0, row, column), grad.load<T>(0, row, column)));
+  }
+};
+
+void pass_through_activation(const Call& call, Activation activation, const AnyMatrices& z, const AnyMatrices& grad,
+                             const AnyMatrices& result) {
+  with_compute_type(z.dtype,
+                    [&]<class T>(T) { for_each(call, result, ThroughActivation<T>{activation, z, grad, result}); });
+}
+
+template <class Job>
+struct PackingStep {
+  Job job;
+  __device__ void operator()(int64_t /*matrix*/, int64_t row, int64_t column) const { job(row, column); }
+};
+
+void run_packing_job(const Call& call, const packing::Job& any) {
+  std::visit([&]<class Job>(const Job& job) { for_each(call, Layout::row_major(job.shape()), PackingStep<Job>{job}); },
+             any);
+}
+
+}  // namespace
+}  // namespace sparring::cuda::linear
+
+const sparring::LinearKernels& sparring::cuda::linear_kernels() {
+  static constexpr LinearKernels kKernels{linear::multiply, linear::expand, linear::pass_through_activation,
+                                          linear::run_packing_job};
+  return kKernels;
+}

@@ -1,0 +1,8 @@
+// The portable 2:4 kernels.
+#include "cuda/linear/warp_cores.cuh"
+
+namespace sparring::cuda::linear {
+
+template void launch_portable<Loading::sparse24>(const Call&, const Linear&, const TilePlan&);
+
+}  // namespace sparring::cuda::linear

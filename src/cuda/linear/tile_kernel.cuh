@@ -1,0 +1,165 @@
+// The one tile loop of the linear layers. Producer warps fill a ring of slots, each with one step of x and of the weight;
+// consumer warps multiply them and finish the tile. Two things are swapped in: the `WeightTiles`, and the Cores, which
+// are a GPU's ways to copy and to multiply.
+#pragma once
+
+#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/kernels.h"
+#include "cuda/linear/weight_tiles.cuh"
+#include "cuda/pipeline.cuh"
+
+namespace sparring::cuda::linear {
+
+struct Work {
+  int top, first_token, tokens;
+  int part, first_step, end_step;
+};
+
+// Blocks stay resident, and a cluster of them takes tiles that lie one above the other.
+template <class Shape>
+struct Schedule {
+  unsigned down, across, band, parts, cluster;
+  int tokens, steps, part_steps;
+
+  Schedule(const Linear& problem, const TilePlan& plan)
+      : down(ceil_div(problem.weight.rows, Shape::kRows * plan.cluster)),
+        across(ceil_div(problem.x.rows, Shape::kTokens)),
+        band(plan.band),
+        parts(plan.steps.count),
+        cluster(plan.cluster),
+        tokens(problem.x.rows),
+        steps(ceil_div(ByteRows::of(problem.x).bytes, Shape::kPanels * kPanelBytes)),
+        part_steps(plan.steps.length) {}
+
+  [[nodiscard]] SPARRING_INLINE unsigned count() const { return down * across * parts; }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_own(const Visit& visit) const {
+    const unsigned halving = cluster - 1;
+#pragma unroll 1
+    for (unsigned item = blockIdx.x >> halving; item < count(); item += gridDim.x >> halving) {
+      const unsigned tile = item / parts;
+      const unsigned left = tile / (band * down) * band;
+      const unsigned width = min(band, across - left);
+      const unsigned within = tile - left * down;
+      const int first_token = (left + within % width) * Shape::kTokens;
+      const int part = item % parts;
+      visit(Work{static_cast<int>((within / width * cluster + (blockIdx.x & halving)) * Shape::kRows), first_token,
+                 min(Shape::kTokens, tokens - first_token), part, part * part_steps,
+                 min(steps, (part + 1) * part_steps)});
+    }
+  }
+};
+
+template <Loading Kind, class Element, class Shape, class Cores>
+struct TileJob {
+  using Weights = WeightTiles<Kind, Element, Shape, Cores>;
+  using Panel = typename Shape::Panel;
+  static constexpr int kWeightsAt = Shape::kPanels * Panel::kBytes;
+  static constexpr int kSlotBytes = round_up(kWeightsAt + Weights::kBytes, kBoxAlignment);
+  static constexpr int kMostSlots = 8;
+  static constexpr int kOtherBytes = Staging<Shape>::kBytes + Pipeline<kMostSlots>::kBarrierBytes;
+  static constexpr int kSlots = at_most((Cores::kSharedBytes - kOtherBytes) / kSlotBytes, kMostSlots);
+  static constexpr int kSharedBytes = kSlots * kSlotBytes + kOtherBytes;
+  static constexpr int kConsumers = Shape::kWarps * kWarp;
+  static_assert(kSlots >= 2);
+
+  typename Cores::Source x;
+  typename Weights::Sources weights;
+  Schedule<Shape> schedule;
+  Finish finish;
+  bool writes_quads;
+
+  __device__ __forceinline__ void produce(Pipeline<kSlots>& pipeline, unsigned slots) const {
+    Weights loader;
+    schedule.for_each_own([&](const Work& work) {
+#pragma unroll 1
+      for (int step = work.first_step; step < work.end_step; ++step) {
+        pipeline.await_empty();
+        const unsigned slot = slots + pipeline.slot() * kSlotBytes;
+        const typename Cores::Copier copier{pipeline.full_barrier()};
+        loader.load(copier, weights, slot + kWeightsAt, work.top, step, work.first_step, work.end_step);
+#pragma unroll
+        for (int panel = 0; panel < Shape::kPanels; ++panel) {
+          copier.template copy_to_cluster<Panel>(slot + panel * Panel::kBytes, x, work.first_token,
+                                                 (step * Shape::kPanels + panel) * kPanelBytes, schedule.cluster);
+        }
+        copier.finish();
+        pipeline.advance();
+      }
+    });
+  }
+
+  __device__ __forceinline__ void consume(const Cores& cores, Pipeline<kSlots>& pipeline, unsigned slots, uint32_t* staging) const {
+    schedule.for_each_own([&](const Work& work) {
+      const int own_row = work.top + Shape::first_row(0, 0);
+      if (finish.bias && own_row < finish.bias.columns) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(finish.bias.block(0, 0, own_row, 1, 1).data));
+      }
+      typename Shape::Sums sums = {};
+#pragma unroll 1
+      for (int step = work.first_step; step < work.end_step; ++step) {
+        pipeline.await_full();
+        const unsigned slot = slots + pipeline.slot() * kSlotBytes;
+        Weights::multiply(cores, sums, slot + kWeightsAt, slot);
+        Cores::release(pipeline, schedule.cluster);
+      }
+      if (writes_quads) {
+        WarpEpilogue<Element, Shape, 4>::run(finish, sums, staging, work.part, work.first_token, work.tokens, work.top);
+      } else {
+        WarpEpilogue<Element, Shape, 1>::run(finish, sums, staging, work.part, work.first_token, work.tokens, work.top);
+      }
+    });
+  }
+};
+
+template <class Job, class Shape, class Cores>
+__global__ void __launch_bounds__(Job::kConsumers + kGroupThreads, 1) tile_kernel(const __grid_constant__ Job job) {
+  extern __shared__ __align__(kBoxAlignment) unsigned char ring[];
+  const unsigned slots = shared_address(ring);
+  constexpr int kStagingAt = Job::kSlots * Job::kSlotBytes;
+  const int cluster = job.schedule.cluster;
+  Pipeline<Job::kSlots> pipeline(slots + kStagingAt + Staging<Shape>::kBytes, Cores::kFillArrivals,
+                                 Shape::kWarps * Cores::release_arrivals(cluster));
+  Cores::start(cluster);
+  // The shuffle tells the compiler that whole warps branch, so that the loops' counters go to uniform registers.
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);
+  if (warp >= Shape::kWarps) {
+    Cores::template become_producer<Shape>();
+    if (warp < Shape::kWarps + Cores::kProducerThreads / kWarp) job.produce(pipeline, slots);
+    Cores::stop(cluster);
+  } else {
+    Cores::template become_consumer<Shape>();
+    job.consume({warp / 4}, pipeline, slots,
+                reinterpret_cast<uint32_t*>(ring + kStagingAt) + warp * Staging<Shape>::kWarpWords);
+    Cores::stop(cluster);
+  }
+}
+
+template <Loading Kind, class Element, class Cores, int Index = 0>
+void launch_size(const Call& call, const Linear& problem, const TilePlan& plan) {
+  constexpr auto kSizes = tile_sizes(Kind, Cores::kHopper);
+  if constexpr (Index + 1 < kSizes.size()) {
+    if (plan.size != Index) return launch_size<Kind, Element, Cores, Index + 1>(call, problem, plan);
+  }
+  using Shape = TileShape<kSizes[Index].rows, kSizes[Index].tokens, kSizes[Index].panels>;
+  using Job = TileJob<Kind, Element, Shape, Cores>;
+  const Job job{Cores::template describe<typename Job::Panel>(ByteRows::of(problem.x), plan.cluster),
+                Job::Weights::describe(problem.weight), Schedule<Shape>(problem, plan), problem.finish,
+                has_aligned_quads(problem.finish)};
+  const int64_t clusters = std::min<int64_t>(job.schedule.count(), gpu(call).multiprocessors / plan.cluster);
+  launch<tile_kernel<Job, Shape, Cores>>(
+      call, {clusters * plan.cluster, Job::kConsumers + kGroupThreads, Job::kSharedBytes, plan.cluster, Cores::kHopper},
+      job);
+}
+
+template <Loading Kind, class Cores>
+void launch_on(const Call& call, const Linear& problem, const TilePlan& plan) {
+  if constexpr (Kind == Loading::sparse24) {
+    if (problem.x.dtype == DType::int8) return launch_size<Kind, int8_t, Cores>(call, problem, plan);
+  }
+  if (problem.x.dtype == DType::float16) return launch_size<Kind, Float16, Cores>(call, problem, plan);
+  launch_size<Kind, BFloat16, Cores>(call, problem, plan);
+}
+
+}  // namespace sparring::cuda::linear

@@ -1,0 +1,52 @@
+"""The four kinds of sparse weight behind one interface."""
+
+import torch
+from reference import random_2_4
+
+import sparring
+
+KINDS = ("sparse24", "bitmap", "selected", "multiplied")
+
+
+class Layer:
+    """A random weight. `dense` is what it stands for, in float64."""
+
+    def __init__(self, kind, rows, columns, dtype=torch.float32, zeros=0.6, arrange=lambda matrix: matrix):
+        self.kind = kind
+        self.weight = (torch.randn(rows, columns) / max(columns, 1) ** 0.5).to(dtype)
+        self.mask = torch.rand(rows, columns) >= zeros
+        if kind == "sparse24":
+            self.mask = random_2_4(rows, columns) & (torch.rand(rows, columns) >= zeros / 4)
+        elif kind == "multiplied":
+            self.mask = (self.mask * torch.randn(rows, columns)).to(dtype)
+        self.dense = self.weight.double() * self.mask
+        if kind != "multiplied":
+            self.weight = self.weight.masked_fill(~self.mask, torch.nan)
+        self.weight, self.mask = arrange(self.weight), arrange(self.mask)
+        packer = {"sparse24": sparring.Sparse24, "bitmap": sparring.Bitmap}.get(kind)
+        self.packed = packer.from_dense(self.weight, self.mask) if packer else None
+        self.roundings = int(kind == "multiplied")
+
+    def __call__(self, x, bias=None, activation=None):
+        if self.packed is None:
+            return sparring.masked_linear(x, self.weight, self.mask, bias, activation)
+        return sparring.sparse_linear(x, self.packed, bias, activation)
+
+
+def unaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def in_wider_rows(tensor):
+    """Aligned rows with poison after each."""
+    wide = tensor.new_full((*tensor.shape[:-1], -(-tensor.shape[-1] // 16) * 16 + 16), 1)
+    return (wide * torch.nan if wide.is_floating_point() else wide)[..., : tensor.shape[-1]].copy_(tensor)
+
+
+ARRANGEMENTS = {
+    "plain": lambda tensor: tensor,
+    "transposed": lambda tensor: tensor.transpose(0, -1).contiguous().transpose(0, -1),
+    "strided": lambda tensor: tensor.repeat_interleave(2, -1)[..., ::2],
+    "unaligned": unaligned,
+    "in wider rows": in_wider_rows,
+}
