@@ -58,4 +58,4 @@ def autocast_linear(value: Any) -> Any:
 
 
 def allows_tf32(value: Tensor) -> bool:
-    return value.dtype == torch.float32 and value.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return value.dtype is torch.float32 and value.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -17,9 +17,11 @@ from sparring._linear_ops import (
     TracedLinear,
     activate,
 )
+from sparring._native import ops
 from sparring._operator import MaybeTensor, is_plain, is_tracked
 from sparring._packed import Packed
 
+_quick_linear = ops.quick_linear.default._op
 _REFUSALS = (RuntimeError, ValueError, KeyError, TypeError, AttributeError)
 
 
@@ -43,8 +45,7 @@ def sparse_linear(
     """
     if not isinstance(packed, Packed):
         raise TypeError(f"packed: expected a Sparse24 or a Bitmap, got {type(packed).__name__}")
-    weight = (packed._values, packed._pattern, packed._FORMAT, packed._rows, packed._columns)
-    return apply_packed(x, *weight, bias, activation, x_scale, weight_scale, out_dtype)
+    return apply_packed(x, packed._values, packed._pattern, packed._FORMAT, packed._rows, packed._columns, bias, activation, x_scale, weight_scale, out_dtype)
 
 
 def apply_packed(
@@ -65,11 +66,16 @@ def apply_packed(
     # Checking and reshaping here would take longer than a small product. If C++ refuses, the checks below say why.
     try:
         if out_dtype is None and not has_scales:
-            if is_plain(x, values, bias) and (bias is None or bias.dim() == 1):
-                options = (format, rows, columns, ACTIVATIONS[activation], allows_tf32(x), False)
-                out = Linear.call_below_autograd(x, values, pattern, bias, *options)
+            if is_plain(x, values, bias):
+                options = format | ACTIVATIONS[activation] << 4 | allows_tf32(x) << 8
+                out = _quick_linear(x, values, pattern, bias, rows, columns, options)
                 return out
-        elif values.dtype == torch.int8 and out_dtype in SCALED_DTYPES and is_plain(x, values, bias, x_scale, weight_scale):
+        elif (
+            is_plain(x, values, bias, x_scale, weight_scale)
+            and values.dtype == torch.int8
+            and not any(tensor is not None and tensor.is_meta for tensor in (x, values, bias, x_scale, weight_scale))
+            and out_dtype is not None
+        ):
             sizes = (rows, columns, ACTIVATIONS[activation], SCALED_DTYPES[out_dtype])
             out = ScaledLinear.call_below_autograd(x, values, pattern, bias, x_scale, weight_scale, *sizes)
             return out
@@ -118,9 +124,9 @@ def masked_linear(
     `activation` is None, "relu", "gelu" or "silu".
     """
     try:
-        if is_plain(x, weight, mask, bias) and weight.dim() == 2 == mask.dim() and (bias is None or bias.dim() == 1):
-            options = (MASKED, *weight.shape, ACTIVATIONS[activation], allows_tf32(x), False)
-            out: Tensor = Linear.call_below_autograd(x, weight, mask, bias, *options)
+        if is_plain(x, weight, mask, bias) and mask.dim() == 2:
+            options = MASKED | ACTIVATIONS[activation] << 4 | allows_tf32(x) << 8
+            out: Tensor = _quick_linear(x, weight, mask, bias, *weight.shape, options)
             return out
     except _REFUSALS:
         pass  # as in `apply_packed`

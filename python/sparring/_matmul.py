@@ -112,6 +112,7 @@ def _is_small_and_plain(a: Tensor, b: Tensor) -> bool:
         is_plain(a, b)
         and a is not None
         and b is not None
+        and not (a.is_meta or b.is_meta)
         and a.dim() <= 3 >= b.dim()
         and a.numel() <= _SMALL_OPERAND >= b.numel()
     )

@@ -15,6 +15,10 @@ Call = Callable[..., Any]
 MaybeTensor = Tensor | None
 
 _transforms_are_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_is_compiling = torch.compiler.is_compiling
+_is_grad_enabled = torch.is_grad_enabled
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NO_RULE = "sparring: this graph was captured without the derivative that is asked of it. Capture it with that on."
 
@@ -37,15 +41,13 @@ def is_tracked(*arguments: object) -> bool:
 
 def is_plain(*arguments: Any) -> bool:
     """Whether these are ordinary tensors (or None) that may go straight to C++: no rule and no cast applies."""
-    if torch.compiler.is_compiling() or _transforms_are_active() or forward_ad._current_level >= 0:
+    if _is_compiling() or _transforms_are_active() or forward_ad._current_level >= 0 or _dispatch_modes():
         return False
-    records = torch.is_grad_enabled()
+    records = _is_grad_enabled()
     for argument in arguments:
-        if argument is not None and (
-            type(argument) not in PLAIN_TYPES or argument.is_meta or (records and argument.requires_grad)
-        ):
+        if argument is not None and (type(argument) not in PLAIN_TYPES or (records and argument.requires_grad)):
             return False
-    return not torch._C._is_any_autocast_enabled()
+    return not _is_any_autocast_enabled()
 
 
 def _complete(op: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:

@@ -39,6 +39,9 @@ View as_tokens(const View& x) {
 Tensor run(const Tensor& x, const Weight& weight, const LinearOptions& options, DType dtype, bool allow_tf32) {
   const View input = view_of(x);
   const View tokens = as_tokens(input);
+  if (options.bias && options.bias->rank != 1) {
+    throw std::invalid_argument("bias: expected 1 axis, got " + std::to_string(options.bias->rank));
+  }
   auto sizes = input.sizes;
   sizes[input.rank - 1] = weight.rows;
   Tensor out = allocate(std::span(sizes).first(input.rank), dtype, input.device);
@@ -53,6 +56,13 @@ Tensor plain_linear(const Tensor& x, const Tensor& values, const Tensor& pattern
   const Weight weight = weight_of(values, pattern, format, rows, columns);
   const DType dtype = weight.values.dtype == DType::int8 ? DType::int32 : weight.values.dtype;
   return run(x, weight, {view_of(bias), static_cast<Activation>(activation)}, dtype, allow_tf32);
+}
+
+// For calls that need no rules. Each argument takes time to pass, so the small ones share `options`, 4 bits each: the
+// format, the activation and `allow_tf32`.
+Tensor quick_linear(const Tensor& x, const Tensor& values, const Tensor& pattern, const MaybeTensor& bias, int64_t rows,
+                    int64_t columns, int64_t options) {
+  return plain_linear(x, values, pattern, bias, options & 15, rows, columns, options >> 4 & 15, options >> 8 != 0, false);
 }
 
 // Also returns the result before the activation.
@@ -159,6 +169,7 @@ int64_t pattern_bytes(int64_t format, int64_t rows, int64_t columns) {
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("linear", TORCH_BOX(&plain_linear));
+  library.impl("quick_linear", TORCH_BOX(&quick_linear));
   library.impl("traced_linear", TORCH_BOX(&traced_linear));
   library.impl("scaled_linear", TORCH_BOX(&scaled_linear));
   library.impl("linear_gradients", TORCH_BOX(&gradients));
@@ -175,6 +186,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sparring, library) {
   library.def(
       "linear(Tensor x, Tensor values, Tensor pattern, Tensor? bias, int format, SymInt rows, SymInt columns,"
       " int activation, bool allow_tf32, bool dense_grad) -> Tensor");
+  library.def("quick_linear(Tensor x, Tensor values, Tensor pattern, Tensor? bias, int rows, int columns, int options) -> Tensor");
   library.def(
       "traced_linear(Tensor x, Tensor values, Tensor pattern, Tensor? bias, int format, SymInt rows, SymInt columns,"
       " int activation, bool allow_tf32, bool dense_grad) -> (Tensor, Tensor)");

@@ -102,8 +102,11 @@ class SparseLinear(nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """The keywords are those of `sparse_linear`, for int8."""
-        weight = (self._values, self._pattern, self._format, self.out_features, self.in_features)
-        return apply_packed(x, *weight, self.bias, self.activation, x_scale, weight_scale, out_dtype)
+        # Straight from the dictionaries: a module's attribute lookup takes a microsecond.
+        buffers: Any = self._buffers
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        weight = (buffers["_values"], buffers["_pattern"], self._format, self.out_features, self.in_features)
+        return apply_packed(x, *weight, bias, self.activation, x_scale, weight_scale, out_dtype)
 
     def extra_repr(self) -> str:
         return f"{_describe(self)}, weight={type(self.packed).__name__}"

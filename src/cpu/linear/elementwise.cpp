@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 #include "cpu/linear/kernels.h"
 #include "cpu/linear/readers.h"
+#include "cpu/parallel.h"
 #include "cpu/simd_math.h"
 
 namespace sparring::SPARRING_ISA {

@@ -1,6 +1,7 @@
 // Linear layers. A few tokens meet the weight's vectors as they are read; more go through the packed loop nest.
 #include "cpu/linear/kernels.h"
 #include "cpu/linear/readers.h"
+#include "cpu/nest.h"
 #include "cpu/simd_math.h"
 
 namespace sparring::SPARRING_ISA::linear {
@@ -176,10 +177,8 @@ void multiply_tokens(const Call& call, const Reader& reader, const Linear& probl
   if (tokens <= kMostStreamedTokens) return stream_weight<kMostStreamedTokens>(call, reader, problem);
   const auto x = arrange<T>(call, problem.x, tokens, covered_columns(reader), Reader::place_of, false);
   multiply_in_tiles<T>(call, problem, x, [&](int64_t top, int64_t height, int64_t first, int depth, T* target) {
-    constexpr int kRowsAhead = 8;
     const Reader own = reader;
     for (int64_t row = top; row < top + height; ++row, target += kPackedPitch<T>) {
-      own.request(row + kRowsAhead, first, depth);
       read_dense(own, row, first, first + depth, target);
     }
   });

@@ -10,16 +10,17 @@
 #pragma once
 
 #include "core/linear/problems.h"
-#include "cpu/nest.h"
 #include "cpu/widen.h"
 
 namespace sparring::SPARRING_ISA {
 
 inline constexpr int kStepColumns = 32;
-inline constexpr int kPrefetchBytes = 768;
+// Rows are too short for the hardware to see them coming, so a cursor asks for the same columns of a later row.
+inline constexpr int kRowsAhead = 8;
 
-SPARRING_INLINE void prefetch_ahead(const void* pointer, int64_t bytes = kPrefetchBytes) {
-  __builtin_prefetch(static_cast<const char*>(pointer) + bytes);
+// Into L2, which can have more lines on their way than L1.
+SPARRING_INLINE void prefetch_ahead(const void* pointer, int64_t bytes, size_t length = 1) {
+  for (size_t byte = 0; byte < length; byte += 64) __builtin_prefetch(static_cast<const char*>(pointer) + bytes + byte, 0, 2);
 }
 
 // The Step whose terms are its dense vectors.
@@ -29,6 +30,19 @@ struct DenseTerms {
   [[nodiscard]] SPARRING_INLINE Vec<T> weights(int n) const { return static_cast<const Derived*>(this)->dense(n); }
   SPARRING_INLINE static Vec<T> inputs(const T* x, int n) { return load(x + n * kLanes<T>); }
 };
+
+// AVX2's controls for the four values of each byte of codes, because its shifts by a vector are slow.
+template <class Element>
+alignas(64) inline constexpr auto kPicks = [] {
+  std::array<std::array<uint32_t, 4>, 256> table{};
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    for (uint32_t slot = 0; slot < 4; ++slot) {
+      const uint32_t column = slot / 2 * 4 + ((byte ^ Sparse24Layout::kCodeFlip) >> 2 * slot & 3);
+      table[byte][slot] = std::is_same_v<Element, BFloat16> ? 0x01008080 + column * 0x02020000 : column;
+    }
+  }
+  return table;
+}();
 
 template <class Element_>
 struct Sparse24Reader {
@@ -53,15 +67,22 @@ struct Sparse24Reader {
           return Vec<T>{x[Lane / 2 * 4 + (own >> 2 * Lane & 3)]...};
         }(std::make_index_sequence<kWidth>{});
       } else {
+#if defined(__AVX512F__)
         const Ints<T> lanes = lane_numbers<T>();
         const Ints<T> shifted = (Ints<T>{} + static_cast<Int<T>>(codes)) >> (2 * lanes + 2 * n * kWidth);
-#if defined(__AVX512F__)
         const auto picks = reinterpret_bits<__m512i>((shifted & 3) ^ ((lanes & 1) + (lanes >> 1) * 4));
         if constexpr (sizeof(T) == 4) return _mm512_permutex2var_ps(load(x), picks, load(x + kWidth));
         if constexpr (sizeof(T) == 8) return _mm512_permutex2var_pd(load(x), picks, load(x + kWidth));
 #elif defined(__AVX2__)
         // Permutations within halves are the quick ones, so `place_of` has swapped the middle two of each four groups.
-        const auto picks = reinterpret_bits<__m256i>(shifted ^ (lanes & 1));
+        const auto* table = reinterpret_cast<const __m128i*>(kPicks<Element>.data());
+        const __m256i picks = _mm256_loadu2_m128i(table + (codes >> (16 * n + 8) & 255), table + (codes >> 16 * n & 255));
+        if constexpr (std::is_same_v<Element, BFloat16>) {
+          // A half holds both of its groups, and one shuffle picks from them and widens.
+          const __m256i packed = _mm256_packus_epi32(_mm256_srli_epi32(reinterpret_bits<__m256i>(load(x)), 16),
+                                                     _mm256_srli_epi32(reinterpret_bits<__m256i>(load(x + kWidth)), 16));
+          return reinterpret_bits<Vec<T>>(_mm256_shuffle_epi8(packed, picks));
+        }
         return _mm256_blend_ps(_mm256_permutevar_ps(load(x), picks), _mm256_permutevar_ps(load(x + kWidth), picks), 0xcc);
 #endif
       }
@@ -97,13 +118,15 @@ struct Sparse24Reader {
   struct Cursor {
     const Element* values;
     const char* codes;
-    int to_next;  // bytes, to the other half of a word or to the next word
+    int64_t values_ahead, codes_ahead;
+    int to_next = sizeof(uint32_t);  // bytes, to the other half of a word or to the next word
 
     SPARRING_INLINE Step next() {
       constexpr int kWordPitch = Sparse24Layout::kBandRows * sizeof(uint64_t);
       Step step{values, 0};
       memcpy(&step.codes, codes, sizeof step.codes);
-      prefetch_ahead(values);
+      prefetch_ahead(values, values_ahead, kStepColumns / 2 * sizeof(Element));
+      prefetch_ahead(codes, codes_ahead);
       values += kStepColumns / 2;
       codes += to_next;
       to_next = kWordPitch - to_next;
@@ -116,18 +139,14 @@ struct Sparse24Reader {
   [[nodiscard]] SPARRING_INLINE Cursor cursor(int64_t row, int64_t column) const {
     const Sparse24Layout layout = weight.sparse24();
     return {static_cast<const Element*>(weight.values.data) + row * layout.pitch() + column / 2,
-            static_cast<const char*>(weight.pattern.data) + layout.word_at(row, column) * sizeof(uint64_t), sizeof(uint32_t)};
+            static_cast<const char*>(weight.pattern.data) + layout.word_at(row, column) * sizeof(uint64_t),
+            kRowsAhead * layout.pitch() * int64_t{sizeof(Element)},
+            layout.words_across() * Sparse24Layout::kBandRows * int64_t{sizeof(uint64_t)}};
   }
   [[nodiscard]] int64_t whole_columns() const { return round_up(weight.columns, kStepColumns); }
   static int64_t place_of(int64_t column, bool for_terms) {
     if (!for_terms || kVectorBytes != 32 || sizeof(T) != 4) return column;
     return (column & ~12) | (column & 4) << 1 | (column & 8) >> 1;
-  }
-  // Asks for what a cursor from here would read in `columns`.
-  SPARRING_INLINE void request(int64_t row, int64_t column, int columns) const {
-    const Cursor start = cursor(row, column);
-    prefetch(start.values, columns / 2);
-    if (row % 8 == 0) prefetch(start.codes, columns * Sparse24Layout::kBandRows / 8);
   }
 };
 
@@ -187,7 +206,7 @@ struct BitmapReader {
 
     SPARRING_INLINE Step next() {
       const Step step{{}, values, *bits++};
-      prefetch_ahead(values, 2 * kPrefetchBytes);
+      prefetch_ahead(values, 4096);
       values += count_bits(step.bits);
       return step;
     }
@@ -203,7 +222,6 @@ struct BitmapReader {
   }
   [[nodiscard]] int64_t whole_columns() const { return round_up(weight.columns, kSpan); }
   static int64_t place_of(int64_t column, bool /*for_terms*/) { return BitmapTile::place_of(column); }
-  void request(int64_t /*row*/, int64_t /*column*/, int /*columns*/) const {}
 };
 
 // Mark is uint8_t for a mask that selects, and Element for one that multiplies.
@@ -232,11 +250,12 @@ struct MaskedReader {
   struct Cursor {
     const Element* values;
     const Mark* marks;
+    int64_t values_ahead, marks_ahead;
 
     SPARRING_INLINE Step next() {
       const Step step{{}, values, marks};
-      for (size_t byte = 0; byte < kStepColumns * sizeof(Element); byte += 64) prefetch_ahead(values, kPrefetchBytes + byte);
-      prefetch_ahead(marks);
+      prefetch_ahead(values, values_ahead, kStepColumns * sizeof(Element));
+      prefetch_ahead(marks, marks_ahead, kStepColumns * sizeof(Mark));
       values += kStepColumns;
       marks += kStepColumns;
       return step;
@@ -253,7 +272,8 @@ struct MaskedReader {
   AnyWeight weight;
 
   [[nodiscard]] SPARRING_INLINE Cursor cursor(int64_t row, int64_t column) const {
-    return {&weight.values.as<const Element>()(0, row, column), &weight.pattern.as<const Mark>()(0, row, column)};
+    return {&weight.values.as<const Element>()(0, row, column), &weight.pattern.as<const Mark>()(0, row, column),
+ kRowsAhead * weight.values.row_stride * int64_t{sizeof(Element)}, kRowsAhead * weight.pattern.row_stride * int64_t{sizeof(Mark)}};
   }
   [[nodiscard]] int64_t whole_columns() const {
     const bool contiguous = weight.values.column_stride == 1 && weight.pattern.column_stride == 1;
@@ -269,11 +289,6 @@ struct MaskedReader {
     return copy;
   }
   static int64_t place_of(int64_t column, bool /*for_terms*/) { return column; }
-  SPARRING_INLINE void request(int64_t row, int64_t column, int columns) const {
-    const Cursor start = cursor(row, column);
-    prefetch(start.values, columns);
-    prefetch(start.marks, columns);
-  }
 };
 
 template <class Reader>

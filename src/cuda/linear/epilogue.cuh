@@ -1,19 +1,31 @@
-// Turns a warp's sums into results. They pass through shared memory 16 tokens at a time, which transposes them, and
-// lets one short loop hold the scales, the bias, every activation and every type of result.
+// Turns a warp's sums into results.
 #pragma once
 
 #include "cuda/linear/tile.cuh"
 
 namespace sparring::cuda::linear {
 
-// Whether each lane can write 4 adjacent results at once.
-inline bool has_aligned_quads(const Finish& finish) {
-  const auto is_aligned = [](const AnyMatrices& x) {
-    return !x || (x.column_stride == 1 && x.columns % 4 == 0 && x.row_stride % 4 == 0 &&
-                  reinterpret_cast<uintptr_t>(x.data) % (4 * size_of(x.dtype)) == 0);
+// The first two are straight code for results that need at most a bias and ReLU: 16-bit ones with aligned rows, and 32-bit
+// ones. The others are a loop for every case, in which a lane writes 4 adjacent results, or one.
+enum class Writing { halves, words, quads, singles };
+
+template <class Element>
+Writing choose_writing(const Finish& finish) {
+  const auto has_runs = [](const AnyMatrices& x, int length) {
+    return !x || (x.column_stride == 1 && x.columns % length == 0 && x.row_stride % length == 0 &&
+                  reinterpret_cast<uintptr_t>(x.data) % (length * size_of(x.dtype)) == 0);
   };
-  return is_aligned(finish.out) && is_aligned(finish.pre_activation);
+  if (!finish.pre_activation && finish.activation <= Activation::relu && finish.out.column_stride == 1) {
+    if (finish.out.dtype == (std::is_integral_v<Element> ? DType::int32 : DType::float32)) return Writing::words;
+    if (finish.out.dtype == kDTypeOf<Element> && has_runs(finish.out, 8)) return Writing::halves;
+  }
+  return has_runs(finish.out, 4) && has_runs(finish.pre_activation, 4) ? Writing::quads : Writing::singles;
 }
+
+// `matrix` of the result gets `tokens` tokens from `first_token`, and a tile's rows from `top`.
+struct Destination {
+  int matrix, first_token, tokens, top;
+};
 
 template <class Half>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
@@ -34,13 +46,123 @@ struct Staging {
   static constexpr int kBytes = Shape::kWarps * kWarpWords * 4;
 };
 
-// A lane has Width adjacent rows of the weight, for a few tokens.
+// Adds the second shift's sums to the first's. Returns whether this warp goes on to finish them.
+template <class Shape>
+__device__ __forceinline__ bool merge_shifts(typename Shape::Sums& sums, uint32_t* staging, int warp) {
+  if constexpr (Shape::kShifts == 1) return true;
+  constexpr int kPiece = 8;
+  const bool is_first = warp < Shape::kShiftWarps;
+  uint32_t* passed = staging + (is_first ? Shape::kShiftWarps * Staging<Shape>::kWarpWords : 0) + lane();
+  const auto meet = [&] { asm volatile("bar.sync %0, 64;" ::"r"(1 + warp % Shape::kShiftWarps) : "memory"); };
+#pragma unroll
+  for (int first = 0; first < Shape::kTokens / 2; first += kPiece) {
+#pragma unroll
+    for (int n = 0; n < kPiece && !is_first; ++n) passed[n * kWarp] = sums[0][first + n];
+    meet();
+#pragma unroll
+    for (int n = 0; n < kPiece && is_first; ++n) {
+      sums[0][first + n] = __float_as_uint(__uint_as_float(sums[0][first + n]) + __uint_as_float(passed[n * kWarp]));
+    }
+    meet();
+  }
+  return is_first;
+}
+
+// The bias and ReLU, in the layout of the sums.
+template <class Element, class Shape>
+class PlainRule {
+ public:
+  __device__ __forceinline__ PlainRule(const Finish& finish, int top) {
+    const bool relu = finish.activation == Activation::relu;
+    floor_ = relu ? 0 : std::is_integral_v<Element> ? INT32_MIN : __float_as_int(-kInfinity<float>);
+#pragma unroll
+    for (int eight = 0; eight < 2 * Shape::kBlocks; ++eight) {
+      const int row = top + Shape::first_row(0, 0) + 8 * eight + lane() / 4;
+      bias_[eight] = finish.bias && row < finish.out.columns ? __float_as_uint(finish.bias.load<float>(0, 0, row)) : 0;
+    }
+  }
+
+  // The result for the warp's row 8 eight + lane / 4, and for token `first` + 2 (lane % 4). `first` is 8 n or 8 n + 1.
+  __device__ __forceinline__ float operator()(const typename Shape::Sums& sums, int eight, int first) const {
+    const uint32_t sum = sums[eight % Shape::kBlocks][first / 8 * 4 + eight / Shape::kBlocks * 2 + first % 2];
+    if constexpr (std::is_integral_v<Element>) return __int_as_float(max(static_cast<int>(sum + bias_[eight]), floor_));
+    float z = __uint_as_float(sum) + __uint_as_float(bias_[eight]);
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(z) : "f"(__int_as_float(floor_)));
+    return z;
+  }
+
+ private:
+  uint32_t bias_[2 * Shape::kBlocks];
+  int floor_;
+};
+
+// The sums' own layout fills whole 32-byte sectors.
+template <class Element, class Shape>
+__device__ __forceinline__ void write_words(const Finish& finish, const typename Shape::Sums& sums, Destination to) {
+  const PlainRule<Element, Shape> rule(finish, to.top);
+  const int row = to.top + Shape::first_row(0, 0) + lane() / 4;
+  const int rows = static_cast<int>(finish.out.columns) - row;
+  const int tokens = to.tokens - lane() % 4 * 2;
+  float* next = &finish.out.as<float>()(to.matrix, to.first_token + lane() % 4 * 2, 0) + row;
+#pragma unroll
+  for (int n = 0; n < Shape::kTokens / 4; ++n) {
+    const int token = n / 2 * 8 + n % 2;
+#pragma unroll
+    for (int eight = 0; eight < 2 * Shape::kBlocks; ++eight) {
+      if (token < tokens && 8 * eight < rows) next[8 * eight] = rule(sums, eight, token);
+    }
+    next += (n % 2 == 0 ? 1 : 7) * finish.out.row_stride;
+  }
+}
+
+// Rounded pairs of tokens go to shared memory as 16 bytes for each row. A transposing load, given those rows in the right
+// order, leaves each lane with adjacent rows of one token.
+template <class Element, class Shape>
+__device__ __forceinline__ void write_halves(const Finish& finish, const typename Shape::Sums& sums, uint32_t* staging,
+                                             Destination to) {
+  constexpr int kRun = Shape::kWarpRows / 4;  // rows for each lane
+  constexpr int kLoadTokens = 16 / Shape::kBlocks;
+  constexpr int kLoads = at_most(Shape::kTokens, 32) / kLoadTokens;
+  const PlainRule<Element, Shape> rule(finish, to.top);
+  const auto place = [](unsigned line) { return 16 * (line ^ (line / 4 & 6)); };  // free of bank conflicts both ways
+  const unsigned matrix = lane() / 8;
+  const unsigned own_line = matrix / (kRun / 2) * Shape::kWarpRows + lane() % 8 / 2 * kRun + matrix % (kRun / 2) * 2 + lane() % 2;
+  const int row = to.top + Shape::first_row(0, 0) + lane() % 4 * kRun;
+  const int tokens = row < finish.out.columns ? to.tokens - lane() / 4 : 0;
+  Element* next = &finish.out.as<Element>()(to.matrix, to.first_token + lane() / 4, 0) + row;
+#pragma unroll
+  for (int first = 0; first < Shape::kTokens; first += kLoads * kLoadTokens) {
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < 4 * kLoads; ++n) {
+      const int token = first + n / (2 * Shape::kBlocks) * 8;
+      const int eight = n % (2 * Shape::kBlocks);
+      staging[n / 4 * 128 + place(n % 4 * 8 + lane() / 4) / 4 + lane() % 4] =
+          pack_pair<Element>(rule(sums, eight, token), rule(sums, eight, token + 1));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) {
+      uint32_t pairs[4];
+      load_matrices<true>(pairs, shared_address(staging) + 512 * load + place(own_line));
+#pragma unroll
+      for (int part = 0; part < kLoadTokens / 8; ++part, next += 8 * finish.out.row_stride) {
+        if (first + load * kLoadTokens + 8 * part >= tokens) continue;
+        if constexpr (kRun == 8) *reinterpret_cast<uint4*>(next) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        if constexpr (kRun == 4) *reinterpret_cast<uint2*>(next) = {pairs[2 * part], pairs[2 * part + 1]};
+      }
+    }
+  }
+}
+
+// Sums pass through shared memory 16 tokens at a time, which transposes them, and lets one short loop hold the scales, every
+// activation and every type of result. A lane has Width adjacent rows of the weight, for a few tokens.
 template <class Element, class Shape, int Width>
 class WarpEpilogue {
  public:
-  // `matrix` of the result gets `tokens` tokens from `first_token`, and the tile's rows from `top`.
   __device__ __forceinline__ static void run(const Finish& finish, const typename Shape::Sums& sums, uint32_t* staging,
-                                             int matrix, int first_token, int tokens, int top) {
+                                             Destination to) {
+    const auto [matrix, first_token, tokens, top] = to;
     const int own_row = lane() % kLanesAcross * Width;
     const int own_token = lane() / kLanesAcross;
     const int row = top + Shape::first_row(0, 0) + own_row;
@@ -165,5 +287,16 @@ class WarpEpilogue {
     write_as<BFloat16>(target, results, matrix, token, row, remaining);
   }
 };
+
+template <class Element, class Shape>
+__device__ __forceinline__ void finish_warp(const Finish& finish, Writing writing, const typename Shape::Sums& sums,
+                                            uint32_t* staging, Destination to) {
+  if constexpr (!std::is_integral_v<Element>) {
+    if (writing == Writing::halves) return write_halves<Element, Shape>(finish, sums, staging, to);
+  }
+  if (writing == Writing::words) return write_words<Element, Shape>(finish, sums, to);
+  if (writing == Writing::quads) return WarpEpilogue<Element, Shape, 4>::run(finish, sums, staging, to);
+  WarpEpilogue<Element, Shape, 1>::run(finish, sums, staging, to);
+}
 
 }  // namespace sparring::cuda::linear

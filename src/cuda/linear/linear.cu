@@ -36,7 +36,11 @@ Held<AnyMatrices> expanded(const Call& call, const AnyWeight& weight) {
 Loading loading_of(const AnyWeight& weight) {
   if (weight.format != Format::masked) return weight.format == Format::sparse24 ? Loading::sparse24 : Loading::bitmap;
   if (!weight.pattern) return Loading::dense;
-  return weight.pattern.dtype == DType::boolean ? Loading::selected : Loading::multiplied;
+  const bool selects = weight.pattern.dtype == DType::boolean;
+  if (has_aligned_rows(weight.values) && has_aligned_rows(weight.pattern)) {
+    return selects ? Loading::selected : Loading::multiplied;
+  }
+  return selects ? Loading::ragged_selected : Loading::ragged_multiplied;
 }
 
 template <Loading Kind = Loading::sparse24>
@@ -44,7 +48,7 @@ void launch_tiles(const Call& call, const Linear& problem, const TilePlan& plan)
   if constexpr (Kind != Loading::dense) {
     if (loading_of(problem.weight) != Kind) return launch_tiles<Loading{static_cast<int>(Kind) + 1}>(call, problem, plan);
   }
-  if constexpr (SPARRING_HOPPER) {
+  if constexpr (SPARRING_HOPPER && !is_ragged(Kind)) {
     if (gpu(call).runs_hopper_kernels) return launch_hopper<Kind>(call, problem, plan);
   }
   launch_portable<Kind>(call, problem, plan);
@@ -53,10 +57,9 @@ void launch_tiles(const Call& call, const Linear& problem, const TilePlan& plan)
 void multiply_on_tensor_cores(const Call& call, const Linear& problem) {
   const auto& [x, weight, finish] = problem;
   const Problem shape{loading_of(weight), x.rows, weight.rows, x.columns * size_of(x.dtype)};
-  const Machine machine{gpu(call).multiprocessors, gpu(call).runs_hopper_kernels};
-  const bool is_unaligned = weight.format == Format::masked && weight.pattern &&
-                            !(has_aligned_rows(weight.values) && has_aligned_rows(weight.pattern));
-  if (is_unaligned || (weight.pattern && tune("EXPAND", expands_first(shape, machine)))) {
+  const Machine machine{gpu(call).multiprocessors, gpu(call).runs_hopper_kernels && !is_ragged(shape.loading)};
+  const bool is_strided = weight.values.column_stride != 1 || (weight.pattern && weight.pattern.column_stride != 1);
+  if (is_strided || expands_first(shape, machine)) {
     const Held<AnyMatrices> dense = expanded(call, weight);
     return multiply_on_tensor_cores(call, {x, AnyWeight::masked(dense), finish});
   }

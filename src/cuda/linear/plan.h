@@ -7,8 +7,13 @@
 
 namespace sparring::cuda::linear {
 
-// How a tile of the weight reaches the tensor cores. The two masks are boolean, and of the weight's type.
-enum class Loading { sparse24, bitmap, selected, multiplied, dense };
+// How a tile of the weight reaches the tensor cores. The two masks are boolean, and of the weight's type. A ragged
+// weight or mask has rows that do not start on 16-byte boundaries.
+enum class Loading { sparse24, bitmap, selected, multiplied, ragged_selected, ragged_multiplied, dense };
+
+constexpr bool is_ragged(Loading loading) {
+  return loading == Loading::ragged_selected || loading == Loading::ragged_multiplied;
+}
 
 // One step of a tile takes this many bytes of each token for each of its panels.
 inline constexpr int kPanelBytes = 128;
@@ -17,23 +22,26 @@ struct TileSize {
   int rows;
   int tokens;
   int panels;
+  int shifts = 1;
 };
 
 namespace sizes {
-inline constexpr TileSize kHopperSparse24[] = {{64, 16, 4},   {128, 16, 2},  {128, 32, 2},  {128, 64, 2}, {128, 128, 2},
-                                               {256, 128, 1}, {256, 192, 1}, {128, 256, 1}, {128,16,4}, {64,64,4}};
-inline constexpr TileSize kHopperBitmap[] = {{128, 16, 2}, {128, 64, 2}, {128, 128, 2}, {64, 16, 2}};
+inline constexpr TileSize kHopperSparse24[] = {{64, 16, 4},   {64, 64, 4},  {128, 32, 2},  {128, 64, 2}, {128, 128, 2},
+                                               {256, 128, 1}, {256, 192, 1}, {128, 256, 1}};
+inline constexpr TileSize kHopperBitmap[] = {{64, 16, 2, 2}, {128, 16, 2, 2}, {128, 32, 2, 2}, {128, 64, 2}, {128, 128, 2}, {128, 256, 2}, {128,16,2}};
 inline constexpr TileSize kHopperMasked[] = {{64, 16, 2}, {128, 16, 2}, {128, 64, 1}, {128, 128, 1}, {128, 256, 1}};
 inline constexpr TileSize kHopperDense[] = {{128, 16, 2}, {128, 128, 1}, {128, 256, 1}, {256, 192, 1}};
 inline constexpr TileSize kPortableSparse24[] = {{64, 16, 2}, {128, 64, 2}, {256, 96, 1}};
-inline constexpr TileSize kPortableBitmap[] = {{64, 16, 2}, {64, 64, 2}};
+inline constexpr TileSize kPortableBitmap[] = {{64, 16, 2, 2}, {64, 64, 2}};
 inline constexpr TileSize kPortableMasked[] = {{64, 16, 1}, {128, 64, 1}};
+inline constexpr TileSize kRagged[] = {{64, 16, 2, 2}, {128, 64, 1}};
 inline constexpr TileSize kPortableDense[] = {{64, 16, 2}, {256, 64, 1}};
 }  // namespace sizes
 
 // Each of these is a kernel for each dtype.
 constexpr std::span<const TileSize> tile_sizes(Loading loading, bool hopper) {
   using List = std::span<const TileSize>;
+  if (is_ragged(loading)) return sizes::kRagged;
   switch (loading) {
     case Loading::sparse24:
       return hopper ? List(sizes::kHopperSparse24) : List(sizes::kPortableSparse24);
@@ -65,29 +73,28 @@ struct TilePlan {
   int band;     // tiles of tokens that go through all the rows together, so that they stay in L2
 };
 
-// A rough time in cycles. Its constants were fitted on an H100.
+// A rough time in cycles, with constants that were fitted on an H100. A step is bound by the tensor cores, by the rate at
+// which one multiprocessor takes in data, or by decoding.
 inline double estimate_cycles(const Problem& problem, const Machine& machine, const TilePlan& plan) {
   const TileSize size = tile_sizes(problem.loading, machine.hopper)[plan.size];
-  const bool sparse = problem.loading == Loading::sparse24;
-  constexpr double kWeightBytes[] = {0.5625, 0.5, 1.5, 2, 1};  // for each byte of a dense weight
+  constexpr double kWeightBytes[] = {0.5625, 0.5, 1.5, 2, 1.5, 2, 1};  // for each byte of a dense weight
   const double weight_bytes = kWeightBytes[static_cast<int>(problem.loading)] * size.rows * size.panels * kPanelBytes;
-  const double x_bytes = static_cast<double>(std::min<int64_t>(size.tokens, problem.tokens) * size.panels * kPanelBytes);
-  const double instructions = size.rows / 64.0 * size.panels * (sparse ? 2 : 4);
-  const double decoding = problem.loading == Loading::bitmap ? 6.0 * std::max(size.rows, 96) : 0;
-  const double step = std::max({instructions * (size.tokens / 2.0 + 16) + (weight_bytes + x_bytes) / 256,
-                                (weight_bytes + x_bytes) / 40, decoding, 250.0});
+  const auto tokens = static_cast<double>(std::min<int64_t>(size.tokens, problem.tokens));
+  const double taken_in = weight_bytes + tokens * size.panels * kPanelBytes;
+  const double instructions = size.rows / 64.0 * size.panels * (problem.loading == Loading::sparse24 ? 2 : 4);
+  const double multiplying = instructions * (size.tokens / 2.0 + 16) * (machine.hopper ? 1 : 2);
+  const bool decodes = problem.loading == Loading::bitmap || is_ragged(problem.loading);
+  const double decoding = decodes ? 3.5 * size.rows * size.panels : 0;
+  const double step = std::max(multiplying + decoding, taken_in / 54) + taken_in / 400;
 
-  const int64_t down = round_up(ceil_div(problem.rows, size.rows), plan.cluster);
-  const int64_t tiles = down * ceil_div(problem.tokens, size.tokens) * plan.steps.count;
+  const int64_t down = ceil_div(problem.rows, size.rows);
+  const int64_t tiles = round_up(down, plan.cluster) * ceil_div(problem.tokens, size.tokens) * plan.steps.count;
   const auto steps = static_cast<double>(plan.steps.length);
-  const double finishing = size.rows * static_cast<double>(std::min<int64_t>(size.tokens, problem.tokens)) / 12;
-  const double busiest = static_cast<double>(ceil_div(tiles, machine.multiprocessors)) * (steps * step + finishing);
-  const double from_l2 = static_cast<double>(tiles) * steps * (weight_bytes + x_bytes / plan.cluster) / 3000;
+  const auto waves = static_cast<double>(ceil_div(tiles, machine.multiprocessors));
+  const double busiest = waves * (steps * step + size.rows * tokens / 12);
   const double from_memory = static_cast<double>(down * plan.steps.count) * steps * weight_bytes / 1650;
   const auto partial_sums = static_cast<double>(plan.steps.count * problem.tokens * problem.rows);
-  const double slowest = std::max({busiest, from_l2, from_memory});
-  return slowest + 0.05 * (busiest + from_l2) + (plan.cluster > 1 ? 300 : 0) +
-         (plan.steps.count > 1 ? 3000 + partial_sums / 300 : 0);
+  return std::max(busiest, from_memory) + 0.05 * busiest + (plan.steps.count > 1 ? 2000 + partial_sums / 250 : 0);
 }
 
 inline TilePlan plan_for(const Problem& problem, const Machine& machine, int index, int64_t parts, int cluster) {
@@ -106,8 +113,11 @@ inline TilePlan plan_tiles(const Problem& problem, const Machine& machine) {
   for (int index = 0; index < static_cast<int>(sizes.size()); ++index) {
     const TileSize size = sizes[index];
     const int64_t tiles = ceil_div(problem.rows, size.rows) * ceil_div(problem.tokens, size.tokens);
-    const int cluster = machine.hopper && size.tokens >= 64 && problem.rows > size.rows ? 2 : 1;
+    // Pairs save traffic and so power, but take longer to start.
+    const bool is_long = tiles > 3 * machine.multiprocessors && size.tokens >= 128 && problem.rows >= 16 * size.rows;
+    const int cluster = machine.hopper && is_long ? 2 : 1;
     for (const int64_t parts : {int64_t{1}, machine.multiprocessors / tiles}) {
+      if (parts < 1) continue;
       const TilePlan plan = plan_for(problem, machine, index, parts, cluster);
       if (const double cycles = estimate_cycles(problem, machine, plan); cycles < least) {
         least = cycles;
@@ -121,6 +131,7 @@ inline TilePlan plan_tiles(const Problem& problem, const Machine& machine) {
 // With enough tokens, it is faster to write the dense weight once than to apply the mask for each tile of tokens.
 inline bool expands_first(const Problem& problem, const Machine& machine) {
   if (problem.loading == Loading::sparse24 || problem.loading == Loading::dense) return false;
+  if (is_ragged(problem.loading)) return problem.tokens > 64;
   return problem.tokens > (machine.hopper ? 1024 : 256);
 }
 

@@ -56,13 +56,16 @@ struct Box {
 };
 
 // One or two groups of 4 warps. An instruction takes 16 rows from each warp, and a warp has one or two such blocks.
-template <int Rows, int Tokens, int Panels>
+// With two shifts there are twice the warps, which take the steps in turn and add up their sums at the end.
+template <int Rows, int Tokens, int Panels, int Shifts>
 struct TileShape {
   static constexpr int kRows = Rows;
   static constexpr int kTokens = Tokens;
   static constexpr int kPanels = Panels;
-  static constexpr int kWarps = Rows == 64 ? 4 : 8;
-  static constexpr int kWarpRows = Rows / kWarps;
+  static constexpr int kShifts = Shifts;
+  static constexpr int kShiftWarps = Rows == 64 ? 4 : 8;
+  static constexpr int kWarps = Shifts * kShiftWarps;
+  static constexpr int kWarpRows = Rows / kShiftWarps;
   static constexpr int kBlocks = kWarpRows / 16;
   using Panel = Box<Tokens, kPanelBytes>;
 
@@ -74,7 +77,7 @@ struct TileShape {
 
   // The blocks interleave, so that a warp's rows are adjacent and its results are written in long runs.
   __device__ __forceinline__ static int first_row(int block, int half) {
-    return threadIdx.x / kWarp * kWarpRows + 8 * (block + kBlocks * half);
+    return threadIdx.x / kWarp % kShiftWarps * kWarpRows + 8 * (block + kBlocks * half);
   }
 };
 
@@ -84,11 +87,19 @@ __device__ __forceinline__ const T& shared_at(unsigned address) {
 }
 
 // Four 8x8 matrices of 16-bit elements. Lanes 8 n to 8 n + 7 give the addresses of the rows of matrix n.
+template <bool Transposed = false>
 __device__ __forceinline__ void load_matrices(uint32_t (&items)[4], unsigned address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(items[0]), "=r"(items[1]), "=r"(items[2]), "=r"(items[3])
-               : "r"(address)
-               : "memory");
+#define SPARRING_LOAD(form)                                                         \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(items[0]), "=r"(items[1]), "=r"(items[2]), "=r"(items[3])     \
+               : "r"(address)                                                       \
+               : "memory")
+  if constexpr (Transposed) {
+    SPARRING_LOAD(".trans");
+  } else {
+    SPARRING_LOAD("");
+  }
+#undef SPARRING_LOAD
 }
 
 // This warp's fragments of 32 bytes of each row of a box.

@@ -62,35 +62,42 @@ struct TileJob {
   static constexpr int kSlots = at_most((Cores::kSharedBytes - kOtherBytes) / kSlotBytes, kMostSlots);
   static constexpr int kSharedBytes = kSlots * kSlotBytes + kOtherBytes;
   static constexpr int kConsumers = Shape::kWarps * kWarp;
+  // Teams of producers take the steps in turn, because starting a step's copies takes long. With more teams than slots,
+  // one could lap another.
+  static constexpr int kTeams = at_most(kGroupThreads / Cores::kProducerThreads, kSlots);
   static_assert(kSlots >= 2);
 
   typename Cores::Source x;
   typename Weights::Sources weights;
   Schedule<Shape> schedule;
   Finish finish;
-  bool writes_quads;
+  Writing writing;
 
-  __device__ __forceinline__ void produce(Pipeline<kSlots>& pipeline, unsigned slots) const {
+  __device__ __forceinline__ void produce(int team, Pipeline<kSlots>& pipeline, unsigned slots) const {
+    int steps_to_skip = team;
     Weights loader;
     schedule.for_each_own([&](const Work& work) {
 #pragma unroll 1
-      for (int step = work.first_step; step < work.end_step; ++step) {
+      for (int step = work.first_step; step < work.end_step; ++step, pipeline.advance()) {
+        if (steps_to_skip-- > 0) continue;
+        steps_to_skip = kTeams - 1;
         pipeline.await_empty();
         const unsigned slot = slots + pipeline.slot() * kSlotBytes;
         const typename Cores::Copier copier{pipeline.full_barrier()};
-        loader.load(copier, weights, slot + kWeightsAt, work.top, step, work.first_step, work.end_step);
+        loader.load(copier, weights, slot + kWeightsAt, work.top, step);
 #pragma unroll
         for (int panel = 0; panel < Shape::kPanels; ++panel) {
           copier.template copy_to_cluster<Panel>(slot + panel * Panel::kBytes, x, work.first_token,
                                                  (step * Shape::kPanels + panel) * kPanelBytes, schedule.cluster);
         }
         copier.finish();
-        pipeline.advance();
       }
     });
   }
 
-  __device__ __forceinline__ void consume(const Cores& cores, Pipeline<kSlots>& pipeline, unsigned slots, uint32_t* staging) const {
+  __device__ __forceinline__ void consume(int warp, Pipeline<kSlots>& pipeline, unsigned slots, uint32_t* staging) const {
+    const Cores cores{warp % Shape::kShiftWarps / 4};
+    staging += warp * Staging<Shape>::kWarpWords;
     schedule.for_each_own([&](const Work& work) {
       const int own_row = work.top + Shape::first_row(0, 0);
       if (finish.bias && own_row < finish.bias.columns) {
@@ -101,14 +108,13 @@ struct TileJob {
       for (int step = work.first_step; step < work.end_step; ++step) {
         pipeline.await_full();
         const unsigned slot = slots + pipeline.slot() * kSlotBytes;
-        Weights::multiply(cores, sums, slot + kWeightsAt, slot);
+        if (Shape::kShifts == 1 || step % Shape::kShifts == warp / Shape::kShiftWarps) {
+          Weights::multiply(cores, weights, sums, slot + kWeightsAt, slot);
+        }
         Cores::release(pipeline, schedule.cluster);
       }
-      if (writes_quads) {
-        WarpEpilogue<Element, Shape, 4>::run(finish, sums, staging, work.part, work.first_token, work.tokens, work.top);
-      } else {
-        WarpEpilogue<Element, Shape, 1>::run(finish, sums, staging, work.part, work.first_token, work.tokens, work.top);
-      }
+      if (!merge_shifts<Shape>(sums, staging, warp)) return;
+      finish_warp<Element, Shape>(finish, writing, sums, staging, {work.part, work.first_token, work.tokens, work.top});
     });
   }
 };
@@ -126,12 +132,12 @@ __global__ void __launch_bounds__(Job::kConsumers + kGroupThreads, 1) tile_kerne
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);
   if (warp >= Shape::kWarps) {
     Cores::template become_producer<Shape>();
-    if (warp < Shape::kWarps + Cores::kProducerThreads / kWarp) job.produce(pipeline, slots);
+    const int team = (warp - Shape::kWarps) / (Cores::kProducerThreads / kWarp);
+    if (team < Job::kTeams) job.produce(team, pipeline, slots);
     Cores::stop(cluster);
   } else {
     Cores::template become_consumer<Shape>();
-    job.consume({warp / 4}, pipeline, slots,
-                reinterpret_cast<uint32_t*>(ring + kStagingAt) + warp * Staging<Shape>::kWarpWords);
+    job.consume(warp, pipeline, slots, reinterpret_cast<uint32_t*>(ring + kStagingAt));
     Cores::stop(cluster);
   }
 }
@@ -142,11 +148,11 @@ void launch_size(const Call& call, const Linear& problem, const TilePlan& plan) 
   if constexpr (Index + 1 < kSizes.size()) {
     if (plan.size != Index) return launch_size<Kind, Element, Cores, Index + 1>(call, problem, plan);
   }
-  using Shape = TileShape<kSizes[Index].rows, kSizes[Index].tokens, kSizes[Index].panels>;
+  using Shape = TileShape<kSizes[Index].rows, kSizes[Index].tokens, kSizes[Index].panels, kSizes[Index].shifts>;
   using Job = TileJob<Kind, Element, Shape, Cores>;
   const Job job{Cores::template describe<typename Job::Panel>(ByteRows::of(problem.x), plan.cluster),
                 Job::Weights::describe(problem.weight), Schedule<Shape>(problem, plan), problem.finish,
-                has_aligned_quads(problem.finish)};
+                choose_writing<Element>(problem.finish)};
   const int64_t clusters = std::min<int64_t>(job.schedule.count(), gpu(call).multiprocessors / plan.cluster);
   launch<tile_kernel<Job, Shape, Cores>>(
       call, {clusters * plan.cluster, Job::kConsumers + kGroupThreads, Job::kSharedBytes, plan.cluster, Cores::kHopper},

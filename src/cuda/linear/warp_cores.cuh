@@ -45,6 +45,24 @@ struct WarpCores {
       copy<Target>(box, source, top, left);
     }
 
+    // Each row of the box starts at the 16-byte boundary at or before byte `left` of the source's row.
+    template <int Rows, int Pitch>
+    __device__ __forceinline__ void copy_ragged(unsigned box, const Source& source, int top, int left) const {
+      constexpr int kPieces = Pitch / 16;
+      const char* corner = source.data + top * source.pitch + left;
+      const int rows = static_cast<int>(source.count) - top;
+      const int remaining = static_cast<int>(source.bytes) - left;
+#pragma unroll
+      for (int first = 0; first < Rows * kPieces; first += kProducerThreads) {
+        const int piece = first + threadIdx.x % kProducerThreads;
+        if (piece >= Rows * kPieces) break;
+        const int row = piece / kPieces;
+        const char* start = corner + row * source.pitch;
+        const int byte = piece % kPieces * 16 - static_cast<int>(reinterpret_cast<uintptr_t>(start) % 16);
+        copy_piece(box + 16 * piece, start + byte, row < rows ? max(min(remaining - byte, 16), 0) : 0);
+      }
+    }
+
     __device__ __forceinline__ void copy_run(unsigned target, const void* source, int bytes) const {
       for (int byte = threadIdx.x % kProducerThreads * 16; byte < bytes; byte += kProducerThreads * 16) {
         copy_piece(target + byte, static_cast<const char*>(source) + byte, 16);

@@ -2,8 +2,8 @@
 //
 //   kBytes                              its part of a slot in shared memory
 //   Sources, describe(weight)           what the producers read
-//   load(copier, sources, slot, top, step, first, end)    the producers' work for one of the steps from first to end
-//   multiply(cores, sums, slot, x)      the consumers' work for one step
+//   load(copier, sources, slot, top, step)    the producers' work for one step
+//   multiply(cores, sources, sums, slot, x)      the consumers' work for one step
 #pragma once
 
 #include "cuda/linear/tile.cuh"
@@ -37,8 +37,7 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
   }
 
   template <class Copier>
-  __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step,
-                                       int /*first*/, int /*end*/) {
+  __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step) {
 #pragma unroll
     for (int box = 0; box < kValueBytes / Values::kRowBytes; ++box) {
       copier.template copy<Values>(slot + box * Values::kBytes, sources.values, top,
@@ -48,7 +47,7 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
                                 int64_t{step} * Codes::kRowBytes);
   }
 
-  __device__ __forceinline__ static void multiply(const Cores& cores, typename Shape::Sums& sums, unsigned slot, unsigned x) {
+  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/, typename Shape::Sums& sums, unsigned slot, unsigned x) {
     uint32_t codes[kWords][Shape::kBlocks];
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
@@ -70,7 +69,7 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
  private:
   // Half types: lane t of a quad has quarter t of the words of both of its rows. int8: half t / 2 of row t % 2.
   __device__ __forceinline__ static uint32_t own_codes(unsigned box, int word, int block) {
-    const unsigned own = box + threadIdx.x / kWarp * Shape::kBlocks * Codes::kRowBytes + lane() / 4 * 8;
+    const unsigned own = box + Shape::first_row(0, 0) / Layout::kBandRows * Codes::kRowBytes + lane() / 4 * 8;
     const auto address = [&](int half) {
       const int eight = block + Shape::kBlocks * half;
       return own + Codes::offset(eight / 2, word * kBandBytes + eight % 2 * kBandBytes / 2);
@@ -85,6 +84,21 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
     }
   }
 };
+
+// Two weights under two bools, or times two factors.
+template <class Element, bool Selects>
+__device__ __forceinline__ uint32_t masked_pair(uint32_t pair, uint32_t marks) {
+  if constexpr (Selects) {
+    // Adding 127 moves "not 0" to each byte's sign, which the permutation spreads over two bytes.
+    asm("prmt.b32 %0, %1, 0, 0x9988;" : "=r"(marks) : "r"(marks + 0x7f7f));
+    pair &= marks;
+  } else if constexpr (std::is_same_v<Element, Float16>) {
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(marks));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(marks), "r"(0x80008000));
+  }
+  return pair;
+}
 
 // Dense weights, and both kinds of mask.
 template <Loading Kind, class Element, class Shape, class Cores>
@@ -108,8 +122,7 @@ struct WeightTiles {
   }
 
   template <class Copier>
-  __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step,
-                                       int /*first*/, int /*end*/) {
+  __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step) {
 #pragma unroll
     for (int box = 0; box < Shape::kPanels; ++box) {
       copier.template copy<Values>(slot + box * Values::kBytes, sources.values, top,
@@ -121,7 +134,7 @@ struct WeightTiles {
     }
   }
 
-  __device__ __forceinline__ static void multiply(const Cores& cores, typename Shape::Sums& sums, unsigned slot, unsigned x) {
+  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/, typename Shape::Sums& sums, unsigned slot, unsigned x) {
     if constexpr (Kind == Loading::dense) {
       Cores::begin(sums);
 #pragma unroll
@@ -150,20 +163,61 @@ struct WeightTiles {
     for (int block = 0; block < Shape::kBlocks; ++block) {
 #pragma unroll
       for (int item = 0; item < 4; ++item) {
-        uint32_t& pair = weights[block][item];
         if constexpr (kSelects) {
           const int row = Shape::first_row(block, item % 2) + lane() / 4;
           const unsigned at = Mask::offset(row, byte / 2 + item / 2 * 8 + lane() % 4 * 2);
-          // Adding 127 moves "not 0" to each byte's sign, which the permutation spreads over two bytes.
-          uint32_t keep = shared_at<uint16_t>(slot + kMaskAt + at) + 0x7f7f;
-          asm("prmt.b32 %0, %0, 0, 0x9988;" : "+r"(keep));
-          pair &= keep;
-        } else if constexpr (std::is_same_v<Element, Float16>) {
-          asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors[block][item]));
-        } else {
-          asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors[block][item]), "r"(0x80008000));
+          factors[block][item] = shared_at<uint16_t>(slot + kMaskAt + at);
         }
+        weights[block][item] = masked_pair<Element, kSelects>(weights[block][item], factors[block][item]);
       }
+    }
+  }
+};
+
+// Masked weights whose rows start anywhere. Each row is copied from the 16-byte boundary before it, and read one element at
+// a time. Only cp.async can do that.
+template <Loading Kind, class Element, class Shape, class Cores>
+  requires(is_ragged(Kind))
+struct WeightTiles<Kind, Element, Shape, Cores> {
+  static_assert(Shape::kBlocks == 1);
+  using Mark = std::conditional_t<Kind == Loading::ragged_selected, uint8_t, uint16_t>;
+  static constexpr int kColumns = Shape::kPanels * kPanelBytes / sizeof(Element);
+  template <class T>
+  static constexpr int kPitch = kColumns * sizeof(T) + 16;
+  static constexpr int kMaskAt = Shape::kRows * kPitch<Element>;
+  static constexpr int kBytes = kMaskAt + Shape::kRows * kPitch<Mark>;
+
+  struct Sources {
+    ByteRows values, mask;
+  };
+
+  static Sources describe(const AnyWeight& weight) { return {ByteRows::of(weight.values), ByteRows::of(weight.pattern)}; }
+
+  template <class Copier>
+  __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step) {
+    copier.template copy_ragged<Shape::kRows, kPitch<Element>>(slot, sources.values, top, step * (kPitch<Element> - 16));
+    copier.template copy_ragged<Shape::kRows, kPitch<Mark>>(slot + kMaskAt, sources.mask, top, step * (kPitch<Mark> - 16));
+  }
+
+  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& sources, typename Shape::Sums& sums,
+                                                  unsigned slot, unsigned x) {
+    const auto own = [&]<class T>(T, const ByteRows& source, unsigned box, int half) {
+      // Tiles start on multiples of 16 rows and 16 bytes, so a row's lead is the same in all of them.
+      const unsigned row = Shape::first_row(0, half) + lane() / 4;
+      const auto lead = static_cast<unsigned>(reinterpret_cast<uintptr_t>(source.data) + row * source.pitch) % 16;
+      return &shared_at<T>(box + row * kPitch<T> + lead) + lane() % 4 * 2;
+    };
+    const uint16_t* values[] = {own(uint16_t{}, sources.values, slot, 0), own(uint16_t{}, sources.values, slot, 1)};
+    const Mark* marks[] = {own(Mark{}, sources.mask, slot + kMaskAt, 0), own(Mark{}, sources.mask, slot + kMaskAt, 1)};
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      typename Shape::Fragments weights;
+#pragma unroll
+      for (int item = 0; item < 4; ++item) {
+        const auto pair_of = [&](const auto* row) { return row[column + item / 2 * 8] | row[column + item / 2 * 8 + 1] << 8 * sizeof *row; };
+        weights[0][item] = masked_pair<Element, sizeof(Mark) == 1>(pair_of(values[item % 2]), pair_of(marks[item % 2]));
+      }
+      cores.template multiply_held<Element, Shape>(sums, weights, {x, 2 * column});
     }
   }
 };
@@ -190,15 +244,19 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
   }
 
   template <class Copier>
-  __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step,
-                                       int first, int end) {
-    const int turn = (step - first) % kWarp;
+  __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step) {
+    const bool reloads = top != top_ || static_cast<unsigned>(step - first_step_) >= kWarp;
+    if (reloads) {
+      top_ = top;
+      first_step_ = step;
+    }
+    const int turn = step - first_step_;
     const BitmapTile* tiles[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       // Rows beyond the weight are never written, so any tile will do for them.
       tiles[group] = sources.tiles + int64_t{min(top / BitmapTile::kRows + group, sources.down - 1)} * sources.across;
-      if (turn == 0) runs_[group] = *reinterpret_cast<const longlong2*>(&tiles[group][min(step + lane(), end - 1)].first);
+      if (reloads) runs_[group] = *reinterpret_cast<const longlong2*>(&tiles[group][min(step + lane(), sources.across - 1)].first);
     }
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -212,7 +270,7 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
     }
   }
 
-  __device__ __forceinline__ static void multiply(const Cores& cores, typename Shape::Sums& sums, unsigned slot, unsigned x) {
+  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/, typename Shape::Sums& sums, unsigned slot, unsigned x) {
     const unsigned address = slot + cores.group * kGroupBytes;
     const auto& tile = shared_at<BitmapTile>(address);
     const uint4 run = reinterpret_cast<const uint4&>(tile.first);
@@ -252,23 +310,23 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
 #pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
       const unsigned end = __dp4a(ends[pair % 4] + earlier_bytes, 2U << pair / 4 * 8, run);
-      uint32_t low = 0, high = 0;
-      take(low, start, bits & 1U << 2 * pair);
-      take(high, end - 2, bits & 2U << 2 * pair);
-      weights[pair / 2][0][pair % 2 * 2 + half] = __byte_perm(low, high, 0x5410);
+      const uint32_t low = take(start, bits & 1U << 2 * pair);
+      weights[pair / 2][0][pair % 2 * 2 + half] = __byte_perm(low, take(end - 2, bits & 2U << 2 * pair), 0x5410);
       start = end;
     }
   }
 
   // Predicated, not branched. A lane loads only what is kept, so bank conflicts thin out with the weight.
-  __device__ __forceinline__ static void take(uint32_t& value, unsigned address, uint32_t kept) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }"
-                 : "+r"(value)
-                 : "r"(address), "r"(kept));
+  __device__ __forceinline__ static uint32_t take(unsigned address, uint32_t kept) {
+    uint32_t value = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }" : "+r"(value) : "r"(address), "r"(kept));
+    return value;
   }
 
-  // `first` and `count` of the tiles of the next 32 steps, one in each lane.
+  // `first` and `count` of the tiles of 32 steps, one in each lane.
   longlong2 runs_[kGroups];
+  int top_ = -1;
+  int first_step_ = 0;
 };
 
 }  // namespace sparring::cuda::linear

@@ -25,7 +25,7 @@ CUtensorMap map_rows(const ByteRows& rows, int box_rows, int box_bytes, bool swi
   CUtensorMap map;
   const CUresult status = encode(&map, swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64, 2,
                                  const_cast<char*>(rows.data), sizes, pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 swizzle, (CUtensorMapL2promotion)tune("PROMO", CU_TENSOR_MAP_L2_PROMOTION_L2_128B), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("sparring: CUDA could not describe an array to the copy engine: error " +
                              std::to_string(status));

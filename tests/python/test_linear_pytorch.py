@@ -1,0 +1,214 @@
+"""The linear layers' derivatives, and how they work with the rest of PyTorch."""
+
+import io
+
+import pytest
+import torch
+from layers import KINDS, Layer
+from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4
+from torch.autograd import grad, gradcheck, gradgradcheck
+
+from sparring import Sparse24, mask_2_4, masked_linear, sparse_linear
+from sparring.nn import MaskedLinear, SparseLinear
+
+kinds = pytest.mark.parametrize("kind", KINDS)
+
+
+def problem(kind, shape, dtype, activation):
+    """Our function, its definition, and their differentiable arguments."""
+    *tokens, rows, columns = shape
+    layer = Layer(kind, rows, columns, dtype)
+    inputs = [torch.randn(*tokens, columns).to(dtype), torch.randn(rows).to(dtype)]
+    if layer.packed is None:
+        inputs += [layer.weight.nan_to_num(1), layer.mask][: 1 + (kind == "multiplied")]
+
+    def ours(x, bias, weight=None, mask=layer.mask):
+        return layer(x, bias, activation) if weight is None else masked_linear(x, weight, mask, bias, activation)
+
+    def definition(x, bias, weight=None, mask=layer.mask):
+        return linear(x, layer.dense if weight is None else weight.double() * mask, bias, activation)
+
+    return ours, definition, [tensor.requires_grad_() for tensor in inputs]
+
+
+@kinds
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("activation", [None, "gelu", "silu"])
+@pytest.mark.parametrize("shape", [(1, 5, 9), (3, 50, 72, 136), (40, 67, 2100), (0, 4, 8), (3, 0, 8), (3, 4, 0)])
+def test_gradients(device, kind, dtype, activation, shape):
+    ours, definition, inputs = problem(kind, shape, dtype, activation)
+    out = ours(*inputs)
+    with torch.no_grad():
+        assert torch.equal(out, ours(*inputs))
+    seed = torch.randn_like(out)
+    wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    sizes = [tensor.detach().abs().requires_grad_() for tensor in wide]
+    wants = grad(definition(*wide), wide, seed.double())
+    unit = torch.finfo(dtype).eps if dtype.itemsize == 2 else 16 * torch.finfo(dtype).eps
+    for got, want, size in zip(grad(out, inputs, seed), wants, sizes, strict=True):
+        assert got.dtype == dtype
+        scale = float(want.abs().max()) if size.numel() else 0
+        torch.testing.assert_close(got.double(), want, rtol=unit, atol=2 * unit * scale)
+
+
+@kinds
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_mode_and_order(device, kind, activation):
+    ours, _, inputs = problem(kind, (2, 2, 3, 6), torch.float64, activation)
+    assert gradcheck(ours, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert gradgradcheck(ours, inputs, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_masked_out_gradients(device, create_graph, dtype):
+    mask = torch.rand(9, 16) > 0.5
+    weight = torch.randn(9, 16).to(dtype).masked_fill(~mask, torch.nan).requires_grad_()
+    x = torch.randint(-3, 3, (4, 16)).to(dtype).requires_grad_()
+    for dense_grad in (False, True):
+        out = masked_linear(x, weight, mask, dense_grad=dense_grad)
+        to_x, to_weight = grad(out.sum(), (x, weight), create_graph=create_graph)
+        assert to_x.isfinite().all()
+        assert torch.equal(to_weight, x.sum(0) * (mask | dense_grad))
+    (to_weight,) = grad(masked_linear(x, weight, mask), weight, torch.full_like(out, torch.inf), create_graph=create_graph)
+    assert (to_weight[~mask] == 0).all()
+
+
+@kinds
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_no_dense_weight_is_kept(device, kind, activation):
+    ours, _, inputs = problem(kind, (2, 128, 256), torch.float32, activation)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        ours(*inputs)
+    own = {tensor.data_ptr() for tensor in inputs}
+    assert all(t.data_ptr() in own or not t.is_floating_point() or t.numel() <= 128 * 128 for t in saved)
+
+
+def test_int8_passes_gradients_to_its_bias_and_scales(device):
+    weight, x = (torch.randint(-9, 9, size, dtype=torch.int8) for size in [(5, 12), (3, 12)])
+    packed = Sparse24.from_dense(weight, random_2_4(5, 12))
+
+    def scaled(bias, x_scale, weight_scale):
+        return sparse_linear(x, packed, bias, "silu", x_scale=x_scale, weight_scale=weight_scale, out_dtype=torch.float64)
+
+    assert gradcheck(scaled, [(torch.rand(size).double() / 8).requires_grad_() for size in (5, 3, 5)])
+
+
+@kinds
+def test_transforms(device, kind):
+    ours, definition, inputs = problem(kind, (4, 3, 5, 8), torch.float64, "gelu")
+    inputs = [tensor.detach() for tensor in inputs]
+    every = tuple(range(len(inputs)))
+    stacked = [torch.stack([tensor, 2 * tensor], 1) for tensor in inputs]
+
+    def results(function):
+        def loss(*arguments):
+            return function(*arguments).square().sum()
+
+        only_x = (1, *[None] * (len(inputs) - 1))
+        return (
+            torch.vmap(function, only_x)(*inputs),
+            torch.vmap(function, 1)(*stacked),
+            torch.vmap(torch.func.grad(loss, every), only_x)(*inputs),
+            torch.func.jacfwd(function, every)(*inputs),
+            torch.func.hessian(loss, 1)(*inputs),
+        )
+
+    torch.testing.assert_close(results(ours), results(definition))
+    assert torch.equal(torch.vmap(mask_2_4, 1)(inputs[0]), mask_2_4(inputs[0]).transpose(0, 1))
+
+
+@kinds
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_compiles_with_dynamic_shapes(device, kind, activation):
+    torch.compiler.reset()
+    ours, _, (_, *others) = problem(kind, (1, 6, 20), torch.float32, activation)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens, stance in [(3, "default"), (9, "fail_on_recompile")]:
+        inputs = [torch.randn(2, tokens, 20, requires_grad=True), *others]
+        with torch.compiler.set_stance(stance):
+            got, want = compiled(*inputs), ours(*inputs)
+        torch.testing.assert_close((got, grad(got.sum(), inputs)), (want, grad(want.sum(), inputs)))
+    gradient = torch.func.grad(lambda x: ours(x, *others).sum())
+    torch.testing.assert_close(torch.compile(gradient, backend="aot_eager", fullgraph=True)(inputs[0]), gradient(inputs[0]))
+
+
+def test_int8_compiles(device):
+    packed = Sparse24.from_dense(random_2_4(6, 20).to(torch.int8))
+    x, scale = torch.randint(-9, 9, (2, 3, 20), dtype=torch.int8), torch.rand(2, 3)
+
+    def both(x, scale):
+        return sparse_linear(x, packed), sparse_linear(x, packed, x_scale=scale, weight_scale=0.5, out_dtype=torch.half)
+
+    torch.testing.assert_close(torch.compile(both, backend="aot_eager", fullgraph=True)(x, scale), both(x, scale))
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_exports(device, records):
+    layers = [SparseLinear(Layer(kind, 12, 12).packed, torch.randn(12), "gelu") for kind in KINDS[:2]]
+    model, x = torch.nn.Sequential(*layers, MaskedLinear(12, 5, activation="silu")), torch.randn(7, 12, requires_grad=True)
+    with torch.set_grad_enabled(records):
+        program = torch.export.export(model, (torch.randn(3, 12),), dynamic_shapes=[{0: torch.export.Dim("tokens")}])
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    with torch.device("cpu"):
+        loaded = torch.export.load(file).module()
+    got, want = loaded(x), model(x)
+    torch.testing.assert_close((got, grad(got.sum(), x)), (want, grad(want.sum(), x)))
+
+
+@kinds
+def test_operators_pass_opcheck(device, kind):
+    layer = Layer(kind, 6, 20)
+    weight = (layer.packed._values, layer.packed._pattern) if layer.packed else (layer.weight.nan_to_num().requires_grad_(), layer.mask)
+    arguments = (torch.randn(3, 20, requires_grad=True), *weight, torch.randn(6), min(KINDS.index(kind), 2), 6, 20, 2, False, False)
+    for op in (torch.ops.sparring.linear, torch.ops.sparring.traced_linear):
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@kinds
+def test_autocast_and_inference_mode(device, kind):
+    layer, x, bias = Layer(kind, 6, 20), torch.randn(3, 20, requires_grad=True), torch.randn(6)
+    with torch.autocast(device, torch.bfloat16):
+        out = layer(x, bias)
+    assert out.dtype == torch.bfloat16
+    assert_linear_close(out, x.bfloat16(), layer.dense, bias.bfloat16(), roundings=3)
+    assert grad(out.sum(), x)[0].dtype == torch.float32
+    with torch.inference_mode():
+        assert_linear_close(layer(x, bias), x, layer.dense, bias)
+
+
+def test_a_packed_weight_has_no_derivative(device):
+    layer = SparseLinear(Layer("sparse24", 4, 8).packed)
+    with pytest.raises(RuntimeError, match="packed weight is fixed"):
+        torch.func.grad(lambda v: torch.func.functional_call(layer, {"_values": v}, torch.ones(8)).sum())(layer._values)
+
+
+@pytest.mark.gpu
+@kinds
+@pytest.mark.parametrize("shape", [(3, 512, 8192), (300, 1000, 515), (1500, 256, 256)])
+def test_a_chain_of_layers_replays_in_a_graph(kind, shape):
+    """Each kernel may start before the last has ended, and must still see its result and a new weight."""
+    tokens, rows, columns = shape
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        there, back = Layer(kind, rows, columns, torch.float16), Layer(kind, columns, rows, torch.float16)
+        x = torch.randn(tokens, columns).half()
+
+    def run(after_each=lambda: None):
+        out = x
+        for layer in (there, back) * 3:
+            out = layer(out)
+            after_each()
+        return out
+
+    graph = torch.cuda.CUDAGraph()
+    run()
+    with torch.cuda.graph(graph):
+        out = run()
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(out, run(torch.cuda.synchronize))
+        assert torch.equal(out, run())
