@@ -20,10 +20,9 @@ enum class Format {
   masked,    // a dense weight and a mask; floats
 };
 
-// For the two packed formats, `values` and `pattern` are the vectors that `pack_values` and `pack_pattern` filled. Their
-// layout is private and the same on every device. They have a stride of 1, and start on 16-byte boundaries.
-// For `masked`, both are [rows, columns] with any strides. A boolean mask selects, and one of the values' dtype
-// multiplies.
+// For the two packed formats, `values` and `pattern` are the vectors that `pack_values` and `pack_pattern` filled.
+// Their layout is private and the same on every device. They have a stride of 1, and start on 16-byte boundaries. For
+// `masked`, both are [rows, columns] with any strides. A boolean mask selects, and one of the values' dtype multiplies.
 struct Weight {
   Format format;
   int64_t rows;

@@ -45,7 +45,19 @@ def sparse_linear(
     """
     if not isinstance(packed, Packed):
         raise TypeError(f"packed: expected a Sparse24 or a Bitmap, got {type(packed).__name__}")
-    return apply_packed(x, packed._values, packed._pattern, packed._FORMAT, packed._rows, packed._columns, bias, activation, x_scale, weight_scale, out_dtype)
+    return apply_packed(
+        x,
+        packed._values,
+        packed._pattern,
+        packed._FORMAT,
+        packed._rows,
+        packed._columns,
+        bias,
+        activation,
+        x_scale,
+        weight_scale,
+        out_dtype,
+    )
 
 
 def apply_packed(
@@ -83,7 +95,9 @@ def apply_packed(
         pass
 
     number = activation_number(activation)
-    x, values, bias = (autocast_linear(tensor) if values.is_floating_point() else tensor for tensor in (x, values, bias))
+    x, values, bias = (
+        autocast_linear(tensor) if values.is_floating_point() else tensor for tensor in (x, values, bias)
+    )
     _check_x(x, values, columns)
     own_dtype = values.dtype if values.is_floating_point() else torch.int32
     if values.dtype == torch.int8 and out_dtype in FLOATS:
@@ -162,7 +176,13 @@ def _checked_scale(name: str, scale: Any, shape: tuple[int, ...], weight: Tensor
     if isinstance(scale, (int, float)):
         return torch.full((1,), scale, dtype=torch.float64, device=weight.device)
     check_like(name, scale, FLOATS, None, "the weight", weight)
-    if scale.numel() != 1 and tuple(scale.shape) not in (shape, (*shape, 1), (prod(shape),), (prod(shape), 1), (1, *shape)):
+    if scale.numel() != 1 and tuple(scale.shape) not in (
+        shape,
+        (*shape, 1),
+        (prod(shape),),
+        (prod(shape), 1),
+        (1, *shape),
+    ):
         raise ValueError(f"{name}: expected one scale or the shape {shape}, got the shape {tuple(scale.shape)}")
     vector: Tensor = scale.reshape(-1)
     return vector
@@ -175,9 +195,27 @@ def _as_tokens(x: Tensor) -> Tensor:
 # Dynamo must not look inside these: whether derivatives are wanted is only known once the transforms around have run.
 @torch.compiler.allow_in_graph
 def _linear(
-    x: Tensor, values: Tensor, pattern: Tensor, bias: MaybeTensor, format: int, rows: int, activation: int, dense_grad: bool
+    x: Tensor,
+    values: Tensor,
+    pattern: Tensor,
+    bias: MaybeTensor,
+    format: int,
+    rows: int,
+    activation: int,
+    dense_grad: bool,
 ) -> Tensor:
-    arguments = (_as_tokens(x), values, pattern, bias, format, rows, x.shape[-1], activation, allows_tf32(x), dense_grad)
+    arguments = (
+        _as_tokens(x),
+        values,
+        pattern,
+        bias,
+        format,
+        rows,
+        x.shape[-1],
+        activation,
+        allows_tf32(x),
+        dense_grad,
+    )
     keeps_sum = activation > RELU and is_tracked(x, values, pattern, bias)
     out: Tensor = TracedLinear.call(*arguments)[0] if keeps_sum else Linear.call(*arguments)
     return out if x.dim() == 2 else out.view(*x.shape[:-1], rows)

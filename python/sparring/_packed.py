@@ -133,7 +133,11 @@ class Sparse24(Packed):
         bitmask = _pack_bits(pad(mask, (0, 1), value=True) if columns % 4 == 1 else mask)
 
         def reword(message: str) -> str:
-            return message.replace("bitmask:", "mask:").replace("compressed:", "values:").replace("bits set", "entries kept")
+            return (
+                message.replace("bitmask:", "mask:")
+                .replace("compressed:", "values:")
+                .replace("bits set", "entries kept")
+            )
 
         parts = _pack(ops.pack_stored, values.detach(), bitmask, None, SPARSE24, columns, reword=reword)
         return cls._of(*parts, rows, columns)
@@ -171,7 +175,11 @@ def store(packed: Packed) -> dict[str, Tensor]:
 
 
 def restore(
-    state: Mapping[str, Any], prefix: str, shape: tuple[int, int], dtype: torch.dtype | None, device: torch.device | None
+    state: Mapping[str, Any],
+    prefix: str,
+    shape: tuple[int, int],
+    dtype: torch.dtype | None,
+    device: torch.device | None,
 ) -> Packed:
     """Checks a stored weight of this shape, and packs it. An error names the key. None keeps the stored dtype or device."""
     keys = {name: prefix + name for name in STORED_KEYS}
@@ -180,7 +188,9 @@ def restore(
     stored_shape, compressed, bitmask, row_offsets = (state.get(key) for key in keys.values())
     assert stored_shape is not None and compressed is not None and bitmask is not None  # noqa: PT018
     check_tensor(keys["shape"], stored_shape, (torch.int64, torch.int32))
-    if stored_shape.shape not in ((2,), (2, 1)) or (not stored_shape.is_meta and stored_shape.flatten().tolist() != [*shape]):
+    if stored_shape.shape not in ((2,), (2, 1)) or (
+        not stored_shape.is_meta and stored_shape.flatten().tolist() != [*shape]
+    ):
         got = stored_shape.tolist() if stored_shape.numel() <= 8 and not stored_shape.is_meta else "another tensor"
         raise ValueError(f"{keys['shape']}: expected the layer's {[*shape]}, got {got}")
 

@@ -23,7 +23,8 @@ SPARRING_INLINE Ints<T> widen_integers(const Small* source) {
   if constexpr (sizeof(T) == 8) return ints(_mm512_maskz_cvtepu8_epi64(-1, _mm_cvtsi64_si128(bytes(int64_t{}))));
   if constexpr (sizeof(Small) == 2) return ints(_mm512_maskz_cvtepu16_epi32(-1, bytes(__m256i{})));
   if constexpr (sizeof(Small) == 1) {
-    return ints(kSigned ? _mm512_maskz_cvtepi8_epi32(-1, bytes(__m128i{})) : _mm512_maskz_cvtepu8_epi32(-1, bytes(__m128i{})));
+    return ints(kSigned ? _mm512_maskz_cvtepi8_epi32(-1, bytes(__m128i{}))
+                        : _mm512_maskz_cvtepu8_epi32(-1, bytes(__m128i{})));
   }
 #elif defined(__AVX2__)
   const auto ints = [](__m256i x) { return reinterpret_bits<Ints<T>>(x); };
@@ -69,7 +70,8 @@ SPARRING_INLINE void store_narrowed(Element* target, Vec<ComputeOf<Element>> val
   using T = ComputeOf<Element>;
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<Element, Float16>) {
-    return _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), _mm512_maskz_cvtps_ph(-1, values, _MM_FROUND_TO_NEAREST_INT));
+    return _mm256_storeu_si256(reinterpret_cast<__m256i*>(target),
+                               _mm512_maskz_cvtps_ph(-1, values, _MM_FROUND_TO_NEAREST_INT));
   }
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<Element, Float16>) {

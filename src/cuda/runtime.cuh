@@ -58,8 +58,12 @@ void launch(const Call& call, Grid grid, const Arguments&... arguments) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
-                                  static_cast<size_t>(grid.shared_bytes), stream_of(call), attributes, count};
+  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
+                                  dim3(grid.threads),
+                                  static_cast<size_t>(grid.shared_bytes),
+                                  stream_of(call),
+                                  attributes,
+                                  count};
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
 }
 

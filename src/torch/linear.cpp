@@ -47,12 +47,14 @@ Tensor run(const Tensor& x, const Weight& weight, const LinearOptions& options, 
   Tensor out = allocate(std::span(sizes).first(input.rank), dtype, input.device);
   Context context = context_for(input.device);
   context.allow_tf32 = allow_tf32;
-  sparring::linear(context, tokens, weight, {out.data_ptr(), dtype, {tokens.sizes[0], weight.rows}, input.device}, options);
+  sparring::linear(context, tokens, weight, {out.data_ptr(), dtype, {tokens.sizes[0], weight.rows}, input.device},
+                   options);
   return out;
 }
 
-Tensor plain_linear(const Tensor& x, const Tensor& values, const Tensor& pattern, const MaybeTensor& bias, int64_t format,
-                    int64_t rows, int64_t columns, int64_t activation, bool allow_tf32, bool /*dense_grad*/) {
+Tensor plain_linear(const Tensor& x, const Tensor& values, const Tensor& pattern, const MaybeTensor& bias,
+                    int64_t format, int64_t rows, int64_t columns, int64_t activation, bool allow_tf32,
+                    bool /*dense_grad*/) {
   const Weight weight = weight_of(values, pattern, format, rows, columns);
   const DType dtype = weight.values.dtype == DType::int8 ? DType::int32 : weight.values.dtype;
   return run(x, weight, {view_of(bias), static_cast<Activation>(activation)}, dtype, allow_tf32);
@@ -62,7 +64,8 @@ Tensor plain_linear(const Tensor& x, const Tensor& values, const Tensor& pattern
 // format, the activation and `allow_tf32`.
 Tensor quick_linear(const Tensor& x, const Tensor& values, const Tensor& pattern, const MaybeTensor& bias, int64_t rows,
                     int64_t columns, int64_t options) {
-  return plain_linear(x, values, pattern, bias, options & 15, rows, columns, options >> 4 & 15, options >> 8 != 0, false);
+  return plain_linear(x, values, pattern, bias, options & 15, rows, columns, options >> 4 & 15, options >> 8 != 0,
+                      false);
 }
 
 // Also returns the result before the activation.
@@ -108,8 +111,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> gradients(const Tensor& x, const Tens
                      make(2, views.mask, {rows, columns}), make(3, views.bias, {rows})};
   Context context = context_for(input.device);
   context.allow_tf32 = allow_tf32;
-  linear_backward(context, input, weight_of(values, pattern, format, rows, columns), static_cast<Activation>(activation),
-                  view_of(before), view_of(grad), views);
+  linear_backward(context, input, weight_of(values, pattern, format, rows, columns),
+                  static_cast<Activation>(activation), view_of(before), view_of(grad), views);
   return results;
 }
 
@@ -168,16 +171,16 @@ int64_t pattern_bytes(int64_t format, int64_t rows, int64_t columns) {
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
-  library.impl("linear", TORCH_BOX(&plain_linear));
-  library.impl("quick_linear", TORCH_BOX(&quick_linear));
-  library.impl("traced_linear", TORCH_BOX(&traced_linear));
-  library.impl("scaled_linear", TORCH_BOX(&scaled_linear));
-  library.impl("linear_gradients", TORCH_BOX(&gradients));
-  library.impl("expand", TORCH_BOX(&expand_weight));
-  library.impl("mask_2_4", TORCH_BOX(&choose_2_of_4));
-  library.impl("pack_dense", TORCH_BOX(&pack_dense));
-  library.impl("pack_stored", TORCH_BOX(&pack_stored));
-  library.impl("store", TORCH_BOX(&store_weight));
+  library.impl("linear", SPARRING_BOX(plain_linear));
+  library.impl("quick_linear", SPARRING_BOX(quick_linear));
+  library.impl("traced_linear", SPARRING_BOX(traced_linear));
+  library.impl("scaled_linear", SPARRING_BOX(scaled_linear));
+  library.impl("linear_gradients", SPARRING_BOX(gradients));
+  library.impl("expand", SPARRING_BOX(expand_weight));
+  library.impl("mask_2_4", SPARRING_BOX(choose_2_of_4));
+  library.impl("pack_dense", SPARRING_BOX(pack_dense));
+  library.impl("pack_stored", SPARRING_BOX(pack_stored));
+  library.impl("store", SPARRING_BOX(store_weight));
 }
 
 }  // namespace
@@ -186,7 +189,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sparring, library) {
   library.def(
       "linear(Tensor x, Tensor values, Tensor pattern, Tensor? bias, int format, SymInt rows, SymInt columns,"
       " int activation, bool allow_tf32, bool dense_grad) -> Tensor");
-  library.def("quick_linear(Tensor x, Tensor values, Tensor pattern, Tensor? bias, int rows, int columns, int options) -> Tensor");
+  library.def(
+      "quick_linear(Tensor x, Tensor values, Tensor pattern, Tensor? bias, int rows, int columns, int options) -> "
+      "Tensor");
   library.def(
       "traced_linear(Tensor x, Tensor values, Tensor pattern, Tensor? bias, int format, SymInt rows, SymInt columns,"
       " int activation, bool allow_tf32, bool dense_grad) -> (Tensor, Tensor)");
@@ -195,12 +200,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sparring, library) {
       " SymInt rows, SymInt columns, int activation, int out_dtype) -> Tensor");
   library.def(
       "linear_gradients(Tensor x, Tensor values, Tensor pattern, Tensor? before, Tensor grad, int format, SymInt rows,"
-      " SymInt columns, int activation, bool allow_tf32, bool dense_grad, int wanted) -> (Tensor, Tensor, Tensor, Tensor)");
+      " SymInt columns, int activation, bool allow_tf32, bool dense_grad, int wanted) -> (Tensor, Tensor, Tensor, "
+      "Tensor)");
   library.def("expand(Tensor values, Tensor pattern, int format, SymInt rows, SymInt columns) -> Tensor");
   library.def("mask_2_4(Tensor scores) -> Tensor");
   library.def("pack_dense(Tensor weight, Tensor? mask, int format) -> (Tensor, Tensor)");
   library.def(
-      "pack_stored(Tensor compressed, Tensor bitmask, Tensor? row_offsets, int format, int columns) -> (Tensor, Tensor)");
+      "pack_stored(Tensor compressed, Tensor bitmask, Tensor? row_offsets, int format, int columns) -> (Tensor, "
+      "Tensor)");
   library.def("store(Tensor values, Tensor pattern, int format, int rows, int columns) -> (Tensor, Tensor, Tensor)");
   library.def("pattern_bytes(int format, int rows, int columns) -> int");
 }
@@ -208,7 +215,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sparring, library) {
 STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(sparring, CompositeExplicitAutograd, library) {
-  library.impl("pattern_bytes", TORCH_BOX(&pattern_bytes));
+  library.impl("pattern_bytes", SPARRING_BOX(pattern_bytes));
 }
 
 }  // namespace sparring::binding

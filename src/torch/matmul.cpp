@@ -127,10 +127,10 @@ std::tuple<Tensor, Tensor, Tensor> marginals(const Tensor& a, const Tensor& b, c
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
-  library.impl("product", TORCH_BOX(&product));
-  library.impl("traced_product", TORCH_BOX(&traced_product));
-  library.impl("plain_gradient", TORCH_BOX(&plain_gradient));
-  library.impl("log_marginals", TORCH_BOX(&marginals));
+  library.impl("product", SPARRING_BOX(product));
+  library.impl("traced_product", SPARRING_BOX(traced_product));
+  library.impl("plain_gradient", SPARRING_BOX(plain_gradient));
+  library.impl("log_marginals", SPARRING_BOX(marginals));
 }
 
 }  // namespace

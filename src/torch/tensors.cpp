@@ -12,8 +12,9 @@ namespace {
 
 // In the order of `DType`.
 const std::array<int32_t, 9>& torch_dtypes() {
-  static const std::array codes{aoti_torch_dtype_float32(), aoti_torch_dtype_float64(), aoti_torch_dtype_float16(),
-                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int64(), aoti_torch_dtype_int32(), aoti_torch_dtype_int8(), aoti_torch_dtype_uint8(), aoti_torch_dtype_bool()};
+  static const std::array codes{aoti_torch_dtype_float32(),  aoti_torch_dtype_float64(), aoti_torch_dtype_float16(),
+                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int64(),   aoti_torch_dtype_int32(),
+                                aoti_torch_dtype_int8(),     aoti_torch_dtype_uint8(),   aoti_torch_dtype_bool()};
   return codes;
 }
 
@@ -93,6 +94,11 @@ Tensor allocate(std::span<const int64_t> sizes, DType dtype, Device device) {
                              (cuda ? "cuda:" + std::to_string(device.index) : "cpu"));
   }
   return Tensor(handle);
+}
+
+Tensor realigned(const Tensor& tensor) {
+  const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  return address % 8 == 0 || address % tensor.element_size() == 0 ? tensor : torch::stable::clone(tensor);
 }
 
 Context context_for(Device device) {

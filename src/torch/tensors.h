@@ -19,4 +19,23 @@ Tensor allocate(std::span<const int64_t> sizes, DType dtype, Device device);
 
 Context context_for(Device device);
 
+// The tensor, or a copy if its elements are not aligned, as those mapped from some safetensors files are not.
+Tensor realigned(const Tensor& tensor);
+inline std::optional<Tensor> realigned(const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(realigned(*tensor)) : std::nullopt;
+}
+template <class Other>
+const Other& realigned(const Other& other) {
+  return other;  // NOLINT(bugprone-return-const-ref-from-parameter): the caller's argument outlives the use
+}
+
+template <auto Function>
+struct Realigning;
+template <class Result, class... Arguments, Result (*Function)(Arguments...)>
+struct Realigning<Function> {
+  static Result call(Arguments... arguments) { return Function(realigned(arguments)...); }
+};
+
+#define SPARRING_BOX(function) TORCH_BOX(&Realigning<&(function)>::call)
+
 }  // namespace sparring::binding

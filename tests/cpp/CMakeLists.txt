@@ -7,7 +7,7 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(sparring_tests cuda_plan_test.cpp matmul_test.cpp simd_math_test.cpp)
+add_executable(sparring_tests cuda_plan_test.cpp linear_test.cpp matmul_test.cpp simd_math_test.cpp)
 target_compile_definitions(sparring_tests PRIVATE SPARRING_ISA=cpu_test)
 target_link_libraries(sparring_tests PRIVATE sparring sparring_internal GTest::gtest_main)
 if(built_cuda_architectures)

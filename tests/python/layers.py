@@ -1,9 +1,9 @@
 """The four kinds of sparse weight behind one interface."""
 
 import torch
-from reference import random_2_4
 
 import sparring
+from reference import random_2_4
 
 KINDS = ("sparse24", "bitmap", "selected", "multiplied")
 

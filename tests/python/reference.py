@@ -162,7 +162,9 @@ def assert_linear_close(got, x, weight, bias=None, activation=None, roundings=0)
     bound = 1.01 * unit * want.abs() + 1.2 * (drift + roundings * unit) * sizes + torch.finfo(got.dtype).tiny * 2 * unit
     assert got.shape == want.shape
     wrong = ~((got.double() - want).abs() <= bound)
-    assert not wrong.any(), f"{int(wrong.sum())} wrong; at {wrong.nonzero()[0].tolist()}: {got[wrong][0]} for {want[wrong][0]}"
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} wrong; at {wrong.nonzero()[0].tolist()}: {got[wrong][0]} for {want[wrong][0]}"
+    )
 
 
 def random_2_4(rows, columns, kept=2):

@@ -9,10 +9,18 @@ from functools import partial
 import torch
 from torch.autograd import grad
 
-from reference import BAND_CASES, INF, KERNEL_SHAPES, band_operands, operands, relaid
-from sparring import Banded, matmul
+from layers import KINDS, Layer
+from reference import BAND_CASES, INF, KERNEL_SHAPES, band_operands, operands, random_2_4, relaid
+from sparring import Banded, Sparse24, matmul, nn, sparse_linear
 
 VARIANTS = [("plain", torch.float32, 16), ("transposed", torch.float64, 300), ("unaligned", torch.float16, 60)]
+# tokens, rows, columns
+LINEAR_SHAPES = {
+    "linear_few": (3, 75, 131),
+    "linear_split": (20, 136, 4112),
+    "linear_tiles": (250, 8800, 784),
+    "linear_pairs": (1100, 12000, 144),
+}
 
 
 def product(a, b, semiring, bands):
@@ -28,7 +36,22 @@ def differentiate(function, a, b, twice):
         grad(first, (a, b), [torch.ones_like(x) for x in first])
 
 
+def run_linear(tokens, rows, columns):
+    for kind in KINDS:
+        for dtype, activation in [(torch.bfloat16, "relu"), (torch.float16, "gelu"), (torch.float32, "silu")]:
+            layer, x = Layer(kind, rows, columns, dtype), torch.randn(tokens, columns, dtype=dtype, requires_grad=True)
+            grad(layer(x, torch.randn(rows, dtype=dtype), activation).sum(), x)
+        if layer.packed:
+            module = nn.SparseLinear(layer.packed)
+            module.load_state_dict(module.state_dict())
+    packed, x = Sparse24.from_dense(random_2_4(rows, columns).to(torch.int8)), x.detach().to(torch.int8)
+    sparse_linear(x, packed)
+    sparse_linear(x, packed, x_scale=torch.rand(tokens), weight_scale=torch.rand(rows), out_dtype=torch.float16)
+
+
 def run(name):
+    if name in LINEAR_SHAPES:
+        return run_linear(*LINEAR_SHAPES[name])
     for layout, dtype, scale in VARIANTS:
         if name in BAND_CASES:
             a, b, bands = band_operands(BAND_CASES[name], dtype, scale)
@@ -44,6 +67,6 @@ def run(name):
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.device("cuda"):
-        for name in sys.argv[1:] or [*KERNEL_SHAPES, *BAND_CASES]:
+        for name in sys.argv[1:] or [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES]:
             run(name)
     torch.cuda.synchronize()

@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import csgraph_from_dense, dijkstra
 
 import align
 import hmm_demo
+import prune_model
 import shortest_paths
 from edge_list import Edge, read_edges
 
@@ -122,3 +123,18 @@ def test_alignment_as_a_command(tmp_path, monkeypatch, capsys):
     top, _, bottom = output.splitlines()[3:6]
     assert (top, bottom.replace("-", ""), len(bottom)) == ("GATTACA", "GATCA", 7)
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("options", [("--pattern", "2:4"), ("--pattern", "0.5", "--method", "activations")])
+def test_prune_model(tmp_path, monkeypatch, capsys, options):
+    monkeypatch.setattr(prune_model, "NEW_TOKENS", 2)
+    arguments = ("distilbert/distilgpt2", *options, "--tokens", 200, "--device", "cpu", "--out", tmp_path)
+    lines = run(prune_model, monkeypatch, capsys, *arguments).splitlines()
+    dense, compressed = (
+        next(line.split() for line in lines if line.split()[0] == name) for name in ("dense", "compressed")
+    )
+    assert lines[0] == "Compressed 24 of 25 linear layers"
+    assert float(compressed[1]) < 0.8 * float(dense[1])
+    assert float(next(line for line in lines if "logits" in line).split()[-4]) < 1e-4
+    with pytest.raises(SystemExit, match="empty folder"):
+        run(prune_model, monkeypatch, capsys, *arguments)

@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import ARRANGEMENTS, KINDS, Layer
-from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4
 
 import sparring
+from layers import ARRANGEMENTS, KINDS, Layer
+from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4
 from sparring import Bitmap, Sparse24, masked_linear, sparse_linear
 
 sizes = st.one_of(st.integers(0, 9), st.integers(1, 300), st.sampled_from([16, 64, 128, 256]))
@@ -43,7 +43,11 @@ def test_any_shape_type_and_layout(device, kind, shape, dtype, activation, zeros
 @pytest.mark.parametrize("shape", [(1, 70, 9001), (2, 131, 4224), (3, 67, 515), (13, 600, 17000), (1100, 50, 4100)])
 def test_long_rows_and_many_tokens(device, kind, dtype, shape):
     tokens, rows, columns = shape
-    layer, x, bias = Layer(kind, rows, columns, dtype), torch.randn(tokens, columns).to(dtype), torch.randn(rows).to(dtype)
+    layer, x, bias = (
+        Layer(kind, rows, columns, dtype),
+        torch.randn(tokens, columns).to(dtype),
+        torch.randn(rows).to(dtype),
+    )
     assert_linear_close(layer(x, bias, "gelu"), x, layer.dense, bias, "gelu", layer.roundings)
 
 
@@ -194,3 +198,16 @@ def test_bad_arguments_are_named(device):
     for message, call in calls:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_elements_that_are_not_aligned():
+    """Tensors mapped from some safetensors files are like this."""
+
+    def shifted(tensor):
+        memory = bytearray(b"\0" + tensor.numpy().tobytes())
+        return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+    x, weight, bias, mask = torch.randn(3, 40), torch.randn(5, 40), torch.randn(5), random_2_4(5, 40)
+    assert_linear_close(masked_linear(shifted(x), shifted(weight), mask, shifted(bias)), x, weight * mask, bias)
+    assert_linear_close(sparse_linear(shifted(x), Sparse24.from_dense(shifted(weight), mask)), x, weight * mask)
+    assert_linear_close(sparring.matmul(shifted(x), shifted(weight).T, "real"), x, weight)

@@ -4,10 +4,10 @@ import io
 
 import pytest
 import torch
-from layers import KINDS, Layer
-from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4
 from torch.autograd import grad, gradcheck, gradgradcheck
 
+from layers import KINDS, Layer
+from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4
 from sparring import Sparse24, mask_2_4, masked_linear, sparse_linear
 from sparring.nn import MaskedLinear, SparseLinear
 
@@ -70,7 +70,9 @@ def test_masked_out_gradients(device, create_graph, dtype):
         to_x, to_weight = grad(out.sum(), (x, weight), create_graph=create_graph)
         assert to_x.isfinite().all()
         assert torch.equal(to_weight, x.sum(0) * (mask | dense_grad))
-    (to_weight,) = grad(masked_linear(x, weight, mask), weight, torch.full_like(out, torch.inf), create_graph=create_graph)
+    (to_weight,) = grad(
+        masked_linear(x, weight, mask), weight, torch.full_like(out, torch.inf), create_graph=create_graph
+    )
     assert (to_weight[~mask] == 0).all()
 
 
@@ -90,7 +92,9 @@ def test_int8_passes_gradients_to_its_bias_and_scales(device):
     packed = Sparse24.from_dense(weight, random_2_4(5, 12))
 
     def scaled(bias, x_scale, weight_scale):
-        return sparse_linear(x, packed, bias, "silu", x_scale=x_scale, weight_scale=weight_scale, out_dtype=torch.float64)
+        return sparse_linear(
+            x, packed, bias, "silu", x_scale=x_scale, weight_scale=weight_scale, out_dtype=torch.float64
+        )
 
     assert gradcheck(scaled, [(torch.rand(size).double() / 8).requires_grad_() for size in (5, 3, 5)])
 
@@ -131,7 +135,9 @@ def test_compiles_with_dynamic_shapes(device, kind, activation):
             got, want = compiled(*inputs), ours(*inputs)
         torch.testing.assert_close((got, grad(got.sum(), inputs)), (want, grad(want.sum(), inputs)))
     gradient = torch.func.grad(lambda x: ours(x, *others).sum())
-    torch.testing.assert_close(torch.compile(gradient, backend="aot_eager", fullgraph=True)(inputs[0]), gradient(inputs[0]))
+    torch.testing.assert_close(
+        torch.compile(gradient, backend="aot_eager", fullgraph=True)(inputs[0]), gradient(inputs[0])
+    )
 
 
 def test_int8_compiles(device):
@@ -147,7 +153,10 @@ def test_int8_compiles(device):
 @pytest.mark.parametrize("records", [False, True])
 def test_exports(device, records):
     layers = [SparseLinear(Layer(kind, 12, 12).packed, torch.randn(12), "gelu") for kind in KINDS[:2]]
-    model, x = torch.nn.Sequential(*layers, MaskedLinear(12, 5, activation="silu")), torch.randn(7, 12, requires_grad=True)
+    model, x = (
+        torch.nn.Sequential(*layers, MaskedLinear(12, 5, activation="silu")),
+        torch.randn(7, 12, requires_grad=True),
+    )
     with torch.set_grad_enabled(records):
         program = torch.export.export(model, (torch.randn(3, 12),), dynamic_shapes=[{0: torch.export.Dim("tokens")}])
     file = io.BytesIO()
@@ -161,8 +170,22 @@ def test_exports(device, records):
 @kinds
 def test_operators_pass_opcheck(device, kind):
     layer = Layer(kind, 6, 20)
-    weight = (layer.packed._values, layer.packed._pattern) if layer.packed else (layer.weight.nan_to_num().requires_grad_(), layer.mask)
-    arguments = (torch.randn(3, 20, requires_grad=True), *weight, torch.randn(6), min(KINDS.index(kind), 2), 6, 20, 2, False, False)
+    weight = (
+        (layer.packed._values, layer.packed._pattern)
+        if layer.packed
+        else (layer.weight.nan_to_num().requires_grad_(), layer.mask)
+    )
+    arguments = (
+        torch.randn(3, 20, requires_grad=True),
+        *weight,
+        torch.randn(6),
+        min(KINDS.index(kind), 2),
+        6,
+        20,
+        2,
+        False,
+        False,
+    )
     for op in (torch.ops.sparring.linear, torch.ops.sparring.traced_linear):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import ARRANGEMENTS
-from reference import FLOATS, assert_linear_close, random_2_4
 from safetensors.torch import load, save
 from torch.nn.functional import pad
 from torch.sparse import _semi_structured_conversions as conversions
 
 import sparring
+from layers import ARRANGEMENTS
+from reference import FLOATS, assert_linear_close, random_2_4
 from sparring import Bitmap, Sparse24, mask_2_4
 from sparring.nn import MaskedLinear, SparseLinear
 
@@ -24,7 +24,9 @@ kinds = pytest.mark.parametrize("kind", [Sparse24, Bitmap])
 
 def random_weight(kind, rows, columns, dtype=torch.float32):
     mask = torch.rand(rows, columns) > 0.3
-    return (40 * torch.randn(rows, columns)).to(dtype) * (mask & random_2_4(rows, columns) if kind is Sparse24 else mask)
+    return (40 * torch.randn(rows, columns)).to(dtype) * (
+        mask & random_2_4(rows, columns) if kind is Sparse24 else mask
+    )
 
 
 def bits_of(bitmask):
@@ -51,7 +53,9 @@ def read_stored(state):
 
 
 @kinds
-@given(shape=st.tuples(sizes, sizes), dtype=st.sampled_from([*FLOATS, torch.int8]), way=st.sampled_from(list(ARRANGEMENTS)))
+@given(
+    shape=st.tuples(sizes, sizes), dtype=st.sampled_from([*FLOATS, torch.int8]), way=st.sampled_from(list(ARRANGEMENTS))
+)
 def test_nothing_is_lost(device, kind, shape, dtype, way):
     torch.manual_seed(sum(shape))
     dtype = torch.float16 if (kind, dtype) == (Bitmap, torch.int8) else dtype
@@ -91,10 +95,25 @@ def test_layout_in_memory_is_fixed(device):
     assert pairs._values.tolist() == [1, 2, 3, 4, 0, 5] + [0] * 10
     assert pairs._pattern.tolist() == [0xD8] + [0] * 127
     assert bitmap._values.tolist() == [1, 5, 2, 3, 4] + [0] * 16
-    assert bitmap._pattern.view(torch.int32).tolist() == [9, 2, 2, 1, *[0] * 252, 5 << 16, *[5 << 16 | 5] * 31, 0, 0, 5, 0]
+    assert bitmap._pattern.view(torch.int32).tolist() == [
+        9,
+        2,
+        2,
+        1,
+        *[0] * 252,
+        5 << 16,
+        *[5 << 16 | 5] * 31,
+        0,
+        0,
+        5,
+        0,
+    ]
 
 
-@given(shape=st.lists(st.integers(0, 11), min_size=1, max_size=3), dtype=st.sampled_from([*FLOATS, torch.int64, torch.int8]))
+@given(
+    shape=st.lists(st.integers(0, 11), min_size=1, max_size=3),
+    dtype=st.sampled_from([*FLOATS, torch.int64, torch.int8]),
+)
 def test_mask_2_4(device, shape, dtype):
     torch.manual_seed(sum(shape))
     scores = torch.randint(-2, 3, shape).to(dtype)
@@ -166,7 +185,13 @@ def test_memory(device, shape):
 def modules():
     masked = MaskedLinear(37, 11, activation="silu")
     masked.mask.bernoulli_()
-    return [masked, *(SparseLinear(kind.from_dense(random_weight(kind, 11, 37) / 64), torch.randn(11), "silu") for kind in (Sparse24, Bitmap))]
+    return [
+        masked,
+        *(
+            SparseLinear(kind.from_dense(random_weight(kind, 11, 37) / 64), torch.randn(11), "silu")
+            for kind in (Sparse24, Bitmap)
+        ),
+    ]
 
 
 @pytest.mark.parametrize("index", range(3))
@@ -183,7 +208,13 @@ def test_modules_survive_copies_and_casts(device, index):
     assert empty(x.to("meta")).shape == want.shape
     assert empty.state_dict().keys() == layer.state_dict().keys()
     empty.load_state_dict(layer.state_dict(), assign=True)
-    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), torch.load(file, weights_only=False), other, empty):
+    for twin in (
+        copy.deepcopy(layer),
+        pickle.loads(pickle.dumps(layer)),
+        torch.load(file, weights_only=False),
+        other,
+        empty,
+    ):
         assert torch.equal(twin(x), want)
     assert torch.equal(layer.to("cpu").to(device)(x), want)
     assert_linear_close(layer.half()(x.half()), x.half(), weight.half(), layer.bias, "silu")

@@ -14,7 +14,12 @@ from sparring._bench import banded, linear, report, semiring
 from sparring._bench.case import Case, Function, Peer, Result, Workload
 from sparring._bench.timing import time_graph_replays, time_on_host
 
-FAMILIES: dict[str, Callable[[str], list[Case]]] = {"semiring": semiring.cases, "banded": banded.cases, "sparse24": partial(linear.cases, "sparse24"), "masked": partial(linear.cases, "masked")}
+FAMILIES: dict[str, Callable[[str], list[Case]]] = {
+    "semiring": semiring.cases,
+    "banded": banded.cases,
+    "sparse24": partial(linear.cases, "sparse24"),
+    "masked": partial(linear.cases, "masked"),
+}
 
 
 def _device_name(device: torch.device) -> str:

@@ -6,7 +6,7 @@ a CPU. On a GPU, each run goes through several copies of the weight, so that non
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,16 @@ from sparring._linear import masked_linear, sparse_linear
 from sparring._packed import Bitmap, Sparse24, mask_2_4
 
 _COPIES = 8
+
+
+class Copy(NamedTuple):
+    """One copy of the weight, in each form that the case needs."""
+
+    number: int
+    dense: Tensor
+    unmasked: Any = None
+    mask: Any = None
+    packed: Any = None
 
 
 def _wide(*tokens: int) -> list[tuple[int, int, int]]:
@@ -83,19 +93,19 @@ def _tuned_cusparselt(x: Tensor, weights: list[Tensor]) -> Function:
 def _on_first_call(build: Callable[[], Function]) -> Function:
     built: list[Function] = []
 
-    def function(copy: int) -> Tensor:
+    def function(copy: Copy) -> Tensor:
         if not built:
             built.append(build())
-        return built[0](copy)
+        return built[0](copy.number)
 
     return function
 
 
-def _check(ours: Function, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _check(ours: Function, x: Tensor, copy: Copy, bias: Tensor | None) -> None:
     """Runs the whole problem, and compares its last tokens with float64."""
-    want = linear(x[-64:].double(), weight.double(), None if bias is None else bias.double())
+    want = linear(x[-64:].double(), copy.dense.double(), None if bias is None else bias.double())
     tolerance = 0 if bias is None else max(torch.finfo(x.dtype).eps, 1e-5)
-    got = ours(0)[-64:].double()
+    got = ours(copy)[-64:].double()
     torch.testing.assert_close(got, want if bias is None else want.relu(), rtol=tolerance, atol=min(tolerance, 1e-4))
 
 
@@ -112,37 +122,33 @@ def make(case: Case) -> Workload:
     else:
         dtype = torch.bfloat16 if on_gpu or variant == "bfloat16" else torch.float32
         weight, x, bias, activation = weight.to(dtype), x.to(dtype), torch.randn(rows, dtype=dtype), "relu"
-    copies = _COPIES if on_gpu and not case.host_time else 1
-    # A peer multiplies the same numbers as we do: zeros draw less power, and let a GPU run faster.
-    weights = [weight * mask for _ in range(copies)]
 
-    if kind == "masked":
-        pairs = [(weight.clone(), mask.clone()) for _ in range(copies)]
+    def new_copy(number: int) -> Copy:
+        # The dense peer multiplies the same numbers as we do: zeros draw less power, and let a GPU run faster.
+        if kind == "masked":
+            return Copy(number, weight * mask, weight.clone(), mask.clone())
+        return Copy(number, weight * mask, packed=(Sparse24 if kind == "sparse24" else Bitmap).from_dense(weight, mask))
 
-        def ours(copy: int) -> Tensor:
-            return masked_linear(x, *pairs[copy], bias, activation)
+    copies = [new_copy(number) for number in range(_COPIES if on_gpu and not case.host_time else 1)]
 
-        def mask_first(copy: int) -> Tensor:
-            return linear(x, pairs[copy][0] * pairs[copy][1], bias).relu()
+    def ours(copy: Copy) -> Tensor:
+        if kind == "masked":
+            return masked_linear(x, copy.unmasked, copy.mask, bias, activation)
+        return sparse_linear(x, copy.packed, bias, activation)
 
-        peers = [Peer("mask, then dense", mask_first)]
-    else:
-        packed = [(Sparse24 if kind == "sparse24" else Bitmap).from_dense(weight, mask) for _ in range(copies)]
-
-        def ours(copy: int) -> Tensor:
-            return sparse_linear(x, packed[copy], bias, activation)
-
-        peers = []
     dense_x = _padded(x, 32) if variant == "int8" else x
-    peers.append(Peer("dense", lambda copy: _dense(dense_x, weights[copy], bias), does_the_job=kind != "masked"))
+    peers = [Peer("dense", lambda copy: _dense(dense_x, copy.dense, bias), True, False, does_the_job=kind != "masked")]
+    if kind == "masked":
+        peers.append(Peer("mask, then dense", lambda copy: linear(x, copy.unmasked * copy.mask, bias).relu()))
     if kind == "sparse24" and on_gpu:
-        peers.append(Peer("tuned cuSPARSELt", _on_first_call(partial(_tuned_cusparselt, x, weights)), compilable=False))
+        tune = partial(_tuned_cusparselt, x, [copy.dense for copy in copies])
+        peers.append(Peer("tuned cuSPARSELt", _on_first_call(tune), compilable=False))
 
     def drive(function: Function) -> Run:
         def run() -> None:
-            for copy in range(copies):
+            for copy in copies:
                 function(copy)
 
         return run
 
-    return Workload(ours, drive, partial(_check, ours, x, weights[0], bias), peers, calls=copies)
+    return Workload(ours, drive, partial(_check, ours, x, copies[0], bias), peers, calls=len(copies))

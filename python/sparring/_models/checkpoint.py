@@ -13,10 +13,11 @@ from sparring._models import layers
 from sparring._models.files import read_checkpoint
 from sparring._models.obstacles import find_obstacles
 from sparring._models.progress import track
+from sparring._models.saved_names import State, restore_own_names
 from sparring._packed import STORED_KEYS, restore
 from sparring.nn._linear import MaskedLinear, SparseLinear
 
-State = dict[str, Tensor]
+_LAYER_KEYS = (*STORED_KEYS, "mask", "weight_orig", "weight_mask", "bias_orig", "bias_mask")
 _QUANTISATION_ENDINGS = ("_scale", "_scale_inv", "_zero_point", "_packed", "g_idx", "qweight", "qzeros", ".scales")
 
 
@@ -32,6 +33,7 @@ def load_compressed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         state = read_checkpoint(path)
     targets: dict[str, Any] = model.state_dict(keep_vars=True)
     _refuse_quantisation(state, targets)
+    restore_own_names(model, state, targets, (f"{name}.{key}" for name in obstacles for key in _LAYER_KEYS))
     _apply_pruning_masks(state, targets)
 
     # A layer that is reached by several paths has keys under each.
@@ -65,11 +67,16 @@ def _listed(keys: Iterable[str]) -> str:
 def _refuse_quantisation(state: State, targets: State) -> None:
     def is_quantised(key: str, tensor: Tensor) -> bool:
         if key in targets:
-            return tensor.element_size() == 1 and isinstance(targets[key], nn.Parameter) and targets[key].dtype in FLOATS
-        return key.endswith(_QUANTISATION_ENDINGS) or (key.endswith(".compressed") and tensor.element_size() == 1)
+            return (
+                tensor.element_size() == 1 and isinstance(targets[key], nn.Parameter) and targets[key].dtype in FLOATS
+            )
+        is_weight = key.endswith((".compressed", ".weight"))
+        return key.endswith(_QUANTISATION_ENDINGS) or (is_weight and tensor.element_size() == 1)
 
     if keys := [f"{key} ({tensor.dtype})" for key, tensor in state.items() if is_quantised(key, tensor)]:
-        raise ValueError(f"{_listed(keys)}: expected float weights, got a quantised checkpoint, which sparring cannot run")
+        raise ValueError(
+            f"{_listed(keys)}: expected float weights, got a quantised checkpoint, which sparring cannot run"
+        )
 
 
 def _apply_pruning_masks(state: State, targets: State) -> None:
@@ -96,7 +103,9 @@ def _converted(state: State, key: str, like: Tensor, shape: Any = None, dtype: t
     if key not in state:
         raise ValueError(f"{key}: expected in the checkpoint, got nothing")
     dtype = like.dtype if dtype is None else dtype
-    return _checked(key, state.pop(key), like.shape if shape is None else shape, dtype).to(_home(like), dtype, copy=True)
+    return _checked(key, state.pop(key), like.shape if shape is None else shape, dtype).to(
+        _home(like), dtype, copy=True
+    )
 
 
 def _take_layer(state: State, targets: State, prefix: str, layer: Any, obstacle: str | None) -> nn.Module | None:
@@ -160,4 +169,6 @@ def _check_plain_keys(state: State, targets: dict[str, Any]) -> None:
 def _materialise(target: Tensor, like: Tensor) -> None:
     """In place, so that tied weights stay tied."""
     empty = torch.empty(like.shape, dtype=target.dtype, device="cpu")
-    torch.utils.swap_tensors(target, nn.Parameter(empty, target.requires_grad) if isinstance(target, nn.Parameter) else empty)
+    torch.utils.swap_tensors(
+        target, nn.Parameter(empty, target.requires_grad) if isinstance(target, nn.Parameter) else empty
+    )

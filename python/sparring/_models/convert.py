@@ -99,6 +99,8 @@ def prune(model: nn.Module, pattern: str | float, *, include: Include | None = N
         parameter: Any = layers.held_weight(layer)
         if isinstance(layer, layers.conv1d_classes()) or not isinstance(parameter, nn.Parameter):
             parameter = nn.Parameter(torch.empty_like(weight), parameter.requires_grad)
+        elif parameter.data_ptr() % 16:
+            parameter.data = torch.empty_like(weight)  # as mapped from some files; it would be copied at every call
         with torch.no_grad():
             parameter.copy_(weight).masked_fill_(~mask, 0)
         text = f"{_share_of_zeros(mask):.0%} zeros" if is_share else "2:4"
@@ -138,7 +140,9 @@ def compress(model: nn.Module, *, include: Include | None = None) -> Report:
 def decompress(model: nn.Module) -> Report:
     """Undoes `prune`, `compress` and `load_compressed`: layers go back to their original classes, and keep their zeros."""
     report, originals = Report("Decompressed"), {}
-    names = [name for name in find_obstacles(model) if isinstance(model.get_submodule(name), (MaskedLinear, SparseLinear))]
+    names = [
+        name for name in find_obstacles(model) if isinstance(model.get_submodule(name), (MaskedLinear, SparseLinear))
+    ]
     places = [(name, id(module)) for name, module in model.named_modules(remove_duplicate=False)]
     for name in track(names, "Decompressing"):
         layer: Any = model.get_submodule(name)

@@ -64,7 +64,9 @@ def read_checkpoint(location: str | os.PathLike[str]) -> dict[str, Tensor]:
         raise TypeError(f"path: expected a string or a path, got {type(location).__name__}")
     path = Path(location).expanduser()
     if not path.exists():
-        raise FileNotFoundError(f"path: expected a safetensors file or a folder of shards, got {path}, which is missing")
+        raise FileNotFoundError(
+            f"path: expected a safetensors file or a folder of shards, got {path}, which is missing"
+        )
     if path.is_dir():
         _refuse_quantisation(path)
     state: dict[str, Tensor] = {}

@@ -44,8 +44,9 @@ struct Sparse24Layout {
 // A bitmap's pattern is a row-major grid of these. Its values are those of each tile in turn, and a tile's are those of
 // each row in turn, in the order of the row's bits.
 //
-// The bits of a row are not in column order. Word t has the columns 8 i + 2 t and 8 i + 2 t + 1, which are the ones that
-// lane t of a quad feeds to a tensor core. So each lane walks through a run of values of its own, and never counts bits.
+// The bits of a row are not in column order. Word t has the columns 8 i + 2 t and 8 i + 2 t + 1, which are the ones
+// that lane t of a quad feeds to a tensor core. So each lane walks through a run of values of its own, and never counts
+// bits.
 struct alignas(16) BitmapTile {
   static constexpr int kRows = 64;
   static constexpr int kColumns = 128;

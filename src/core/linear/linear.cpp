@@ -67,8 +67,10 @@ void linear_backward(const Context& context, const View& x_view, const Weight& w
   check_activation(activation);
   if (!is_float(dtype)) reject("x", "a float type", describe(dtype));
   if (activation != Activation::none && !pre_activation) reject("pre_activation", "an array", "nothing");
-  if (weight.format != Format::masked && gradients.weight) reject("gradients.weight", "a masked weight", "a packed one");
-  if (gradients.mask && weight_view.pattern.dtype != dtype) reject("gradients.mask", "a mask that multiplies", "another");
+  if (weight.format != Format::masked && gradients.weight)
+    reject("gradients.weight", "a masked weight", "a packed one");
+  if (gradients.mask && weight_view.pattern.dtype != dtype)
+    reject("gradients.mask", "a mask that multiplies", "another");
   const Arguments arguments{x_view.device};
   const Shape shape{1, x.rows, weight.rows};
   const AnyMatrices z = arguments.input("pre_activation", pre_activation, shape, {dtype});
@@ -105,7 +107,8 @@ void linear_backward(const Context& context, const View& x_view, const Weight& w
 
 void expand(const Context& context, const Weight& weight, const View& dense) {
   const AnyWeight checked = check_weight(weight);
-  const AnyMatrices target = Arguments{weight.values.device}.output("dense", dense, checked.shape(), {weight.values.dtype});
+  const AnyMatrices target =
+      Arguments{weight.values.device}.output("dense", dense, checked.shape(), {weight.values.dtype});
   expand(Call(context, dense.device, 0), checked, target);
 }
 

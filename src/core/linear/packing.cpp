@@ -53,8 +53,9 @@ struct CheckedSource : Source {
     rows = matrix_shape("bitmask", stored.bitmask).rows;
     columns = stored.columns;
     if (columns < 0) reject("columns", "0 or more", std::to_string(columns));
-    take_values("compressed", format, stored.compressed,
-                bitmap ? vector_of(length_of("compressed", stored.compressed)) : Shape{1, rows, 2 * ceil_div(columns, 4)});
+    take_values(
+        "compressed", format, stored.compressed,
+        bitmap ? vector_of(length_of("compressed", stored.compressed)) : Shape{1, rows, 2 * ceil_div(columns, 4)});
     const Arguments arguments{device};
     mask = Bits(arguments.input("bitmask", stored.bitmask, {1, rows, ceil_div(columns, 8)}, {DType::uint8}));
     if (stored.row_offsets.has_value() != bitmap) {
@@ -67,7 +68,8 @@ struct CheckedSource : Source {
   void check_matches(const Weight& packed) const {
     const Shape shape{1, packed.rows, packed.columns};
     if (shape != Shape{1, rows, columns}) reject("packed", describe(Shape{1, rows, columns}), describe(shape));
-    if (packed.values.dtype != elements.dtype) reject("packed", describe(elements.dtype), describe(packed.values.dtype));
+    if (packed.values.dtype != elements.dtype)
+      reject("packed", describe(elements.dtype), describe(packed.values.dtype));
     if (packed.values.device != device) reject("packed", describe(device), describe(packed.values.device));
   }
 
@@ -93,7 +95,8 @@ void run(const Call& call, const Job& job) {
   const std::string place = "row " + std::to_string(row) + ", column " + std::to_string(column);
   switch (fault) {
     case Fault::group_count:
-      if (source.is_stored) reject("bitmask", "2 bits set in each group of 4", "another number in the group at " + place);
+      if (source.is_stored)
+        reject("bitmask", "2 bits set in each group of 4", "another number in the group at " + place);
       reject(source.mask ? "mask" : "weight", "at most 2 entries kept in each group of 4",
              "more in the group at " + place);
     case Fault::bit_beyond_row:
@@ -105,7 +108,8 @@ void run(const Call& call, const Job& job) {
         reject("compressed", "one value for each set bit of bitmask",
                std::to_string(source.values.columns()) + " values, which is not their number");
       }
-      reject("row_offsets", "the number of bits set in bitmask before each row", "another at row " + std::to_string(row));
+      reject("row_offsets", "the number of bits set in bitmask before each row",
+             "another at row " + std::to_string(row));
   }
 }
 

@@ -61,7 +61,8 @@ struct Source {
     if (is_stored) return static_cast<uint32_t>(mask.get(row, column / 8));
     const Bits& marks = mask ? mask : values;
     uint32_t kept = 0;
-    for (int n = 0; n < at_most<int64_t>(columns - column, 8); ++n) kept |= uint32_t{!marks.is_zero(row, column + n)} << n;
+    for (int n = 0; n < at_most<int64_t>(columns - column, 8); ++n)
+      kept |= uint32_t{!marks.is_zero(row, column + n)} << n;
     return kept;
   }
 };

@@ -35,9 +35,9 @@ void pass_through_activation(const Call& call, Activation activation, const AnyM
   with_compute_type(z.dtype, [&]<class T>(T) {
     parallel_rows(call, result, 16, [&](int64_t, int64_t row, int64_t first, int64_t end) {
       for (int64_t column = first; column < end; column += kLanes<T>) {
-        store_any<T>(result, row, column,
-                     through_activation<VectorMath<T>>(activation, load_any<T>(z, row, column),
-                                                       load_any<T>(grad, row, column)));
+        store_any<T>(
+            result, row, column,
+            through_activation<VectorMath<T>>(activation, load_any<T>(z, row, column), load_any<T>(grad, row, column)));
       }
     });
   });

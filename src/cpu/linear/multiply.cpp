@@ -18,7 +18,8 @@ void finish_vector(const Finish& finish, bool integers, Vec<T> sums, int64_t tok
   if constexpr (std::is_same_v<T, float>) {
     const auto exact = reinterpret_bits<Ints<T>>(sums);
     if (finish.out.dtype == DType::int32) {
-      for (int lane = 0; lane < lanes_at<T>(row, finish.out.columns); ++lane) finish.apply(token, row + lane, exact[lane]);
+      for (int lane = 0; lane < lanes_at<T>(row, finish.out.columns); ++lane)
+        finish.apply(token, row + lane, exact[lane]);
       return;
     }
     if (integers) sums = __builtin_convertvector(exact, Vec<T>) * finish.x_scale.load<T>(0, 0, token);
@@ -63,8 +64,8 @@ Held<Matrices<T>> arrange(const Call& call, const AnyMatrices& x, int64_t tokens
 
 // Adds the terms of a band's rows from `first` to `end`, lane by lane.
 template <int Tokens, class Reader, class T = typename Reader::T>
-void add_terms(const Reader& shared_reader, const Matrices<T>& x, int64_t top, int64_t height, int64_t first, int64_t end,
-               Vec<T> (&band_sums)[kBandRows][Tokens]) {
+void add_terms(const Reader& shared_reader, const Matrices<T>& x, int64_t top, int64_t height, int64_t first,
+               int64_t end, Vec<T> (&band_sums)[kBandRows][Tokens]) {
   constexpr int kRows = Reader::kSpan < kLongestRun || 4 * Tokens > kVectorRegisters / 2 ? 2 : 4;
   const Reader reader = shared_reader;
   const T* const inputs = x.data;
@@ -87,7 +88,8 @@ void add_terms(const Reader& shared_reader, const Matrices<T>& x, int64_t top, i
                              }
                            });
       SPARRING_UNROLL
-      for (int n = 0; n < kRows * Tokens; ++n) band_sums[group + n / Tokens][n % Tokens] += sums[n / Tokens][n % Tokens];
+      for (int n = 0; n < kRows * Tokens; ++n)
+        band_sums[group + n / Tokens][n % Tokens] += sums[n / Tokens][n % Tokens];
     }
   }
 }
@@ -122,7 +124,8 @@ void stream_weight(const Call& call, const Reader& reader, const Linear& problem
         Vec<T> sums;
         for (int lane = 0; lane < kLanes<T>; ++lane) {
           const double total = totals[token][row + lane];
-          sums[lane] = kIntegers ? reinterpret_bits<T>(static_cast<Int<T>>(static_cast<int64_t>(total))) : static_cast<T>(total);
+          sums[lane] =
+              kIntegers ? reinterpret_bits<T>(static_cast<Int<T>>(static_cast<int64_t>(total))) : static_cast<T>(total);
         }
         finish_vector<T>(problem.finish, kIntegers, sums, token, top + row);
       }
@@ -146,7 +149,8 @@ using ReadRows = std::function<void(int64_t, int64_t, int64_t, int, T*)>;
 
 // The weight is the nest's left operand, so a tile is [rows, tokens].
 template <class T>
-void multiply_in_tiles(const Call& call, const Linear& problem, const Matrices<const T>& x, const ReadRows<T>& read_rows) {
+void multiply_in_tiles(const Call& call, const Linear& problem, const Matrices<const T>& x,
+                       const ReadRows<T>& read_rows) {
   const bool integers = problem.x.dtype == DType::int8;
   for_each_tile<T>(call, {1, problem.weight.rows, x.rows}, x.columns, [&](const Tile& tile, const Workspace<T>& work) {
     const auto add_block = [&]<class Rule>(Rule, int64_t first) {

@@ -20,7 +20,8 @@ inline constexpr int kRowsAhead = 8;
 
 // Into L2, which can have more lines on their way than L1.
 SPARRING_INLINE void prefetch_ahead(const void* pointer, int64_t bytes, size_t length = 1) {
-  for (size_t byte = 0; byte < length; byte += 64) __builtin_prefetch(static_cast<const char*>(pointer) + bytes + byte, 0, 2);
+  for (size_t byte = 0; byte < length; byte += 64)
+    __builtin_prefetch(static_cast<const char*>(pointer) + bytes + byte, 0, 2);
 }
 
 // The Step whose terms are its dense vectors.
@@ -76,14 +77,17 @@ struct Sparse24Reader {
 #elif defined(__AVX2__)
         // Permutations within halves are the quick ones, so `place_of` has swapped the middle two of each four groups.
         const auto* table = reinterpret_cast<const __m128i*>(kPicks<Element>.data());
-        const __m256i picks = _mm256_loadu2_m128i(table + (codes >> (16 * n + 8) & 255), table + (codes >> 16 * n & 255));
+        const __m256i picks =
+            _mm256_loadu2_m128i(table + (codes >> (16 * n + 8) & 255), table + (codes >> 16 * n & 255));
         if constexpr (std::is_same_v<Element, BFloat16>) {
           // A half holds both of its groups, and one shuffle picks from them and widens.
-          const __m256i packed = _mm256_packus_epi32(_mm256_srli_epi32(reinterpret_bits<__m256i>(load(x)), 16),
-                                                     _mm256_srli_epi32(reinterpret_bits<__m256i>(load(x + kWidth)), 16));
+          const __m256i packed =
+              _mm256_packus_epi32(_mm256_srli_epi32(reinterpret_bits<__m256i>(load(x)), 16),
+                                  _mm256_srli_epi32(reinterpret_bits<__m256i>(load(x + kWidth)), 16));
           return reinterpret_bits<Vec<T>>(_mm256_shuffle_epi8(packed, picks));
         }
-        return _mm256_blend_ps(_mm256_permutevar_ps(load(x), picks), _mm256_permutevar_ps(load(x + kWidth), picks), 0xcc);
+        return _mm256_blend_ps(_mm256_permutevar_ps(load(x), picks), _mm256_permutevar_ps(load(x + kWidth), picks),
+                               0xcc);
 #endif
       }
     }
@@ -273,7 +277,8 @@ struct MaskedReader {
 
   [[nodiscard]] SPARRING_INLINE Cursor cursor(int64_t row, int64_t column) const {
     return {&weight.values.as<const Element>()(0, row, column), &weight.pattern.as<const Mark>()(0, row, column),
- kRowsAhead * weight.values.row_stride * int64_t{sizeof(Element)}, kRowsAhead * weight.pattern.row_stride * int64_t{sizeof(Mark)}};
+            kRowsAhead * weight.values.row_stride * int64_t{sizeof(Element)},
+            kRowsAhead * weight.pattern.row_stride * int64_t{sizeof(Mark)}};
   }
   [[nodiscard]] int64_t whole_columns() const {
     const bool contiguous = weight.values.column_stride == 1 && weight.pattern.column_stride == 1;

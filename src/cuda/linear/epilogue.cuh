@@ -5,8 +5,8 @@
 
 namespace sparring::cuda::linear {
 
-// The first two are straight code for results that need at most a bias and ReLU: 16-bit ones with aligned rows, and 32-bit
-// ones. The others are a loop for every case, in which a lane writes 4 adjacent results, or one.
+// The first two are straight code for results that need at most a bias and ReLU: 16-bit ones with aligned rows, and
+// 32-bit ones. The others are a loop for every case, in which a lane writes 4 adjacent results, or one.
 enum class Writing { halves, words, quads, singles };
 
 template <class Element>
@@ -115,8 +115,8 @@ __device__ __forceinline__ void write_words(const Finish& finish, const typename
   }
 }
 
-// Rounded pairs of tokens go to shared memory as 16 bytes for each row. A transposing load, given those rows in the right
-// order, leaves each lane with adjacent rows of one token.
+// Rounded pairs of tokens go to shared memory as 16 bytes for each row. A transposing load, given those rows in the
+// right order, leaves each lane with adjacent rows of one token.
 template <class Element, class Shape>
 __device__ __forceinline__ void write_halves(const Finish& finish, const typename Shape::Sums& sums, uint32_t* staging,
                                              Destination to) {
@@ -126,7 +126,8 @@ __device__ __forceinline__ void write_halves(const Finish& finish, const typenam
   const PlainRule<Element, Shape> rule(finish, to.top);
   const auto place = [](unsigned line) { return 16 * (line ^ (line / 4 & 6)); };  // free of bank conflicts both ways
   const unsigned matrix = lane() / 8;
-  const unsigned own_line = matrix / (kRun / 2) * Shape::kWarpRows + lane() % 8 / 2 * kRun + matrix % (kRun / 2) * 2 + lane() % 2;
+  const unsigned own_line =
+      matrix / (kRun / 2) * Shape::kWarpRows + lane() % 8 / 2 * kRun + matrix % (kRun / 2) * 2 + lane() % 2;
   const int row = to.top + Shape::first_row(0, 0) + lane() % 4 * kRun;
   const int tokens = row < finish.out.columns ? to.tokens - lane() / 4 : 0;
   Element* next = &finish.out.as<Element>()(to.matrix, to.first_token + lane() / 4, 0) + row;
@@ -155,8 +156,8 @@ __device__ __forceinline__ void write_halves(const Finish& finish, const typenam
   }
 }
 
-// Sums pass through shared memory 16 tokens at a time, which transposes them, and lets one short loop hold the scales, every
-// activation and every type of result. A lane has Width adjacent rows of the weight, for a few tokens.
+// Sums pass through shared memory 16 tokens at a time, which transposes them, and lets one short loop hold the scales,
+// every activation and every type of result. A lane has Width adjacent rows of the weight, for a few tokens.
 template <class Element, class Shape, int Width>
 class WarpEpilogue {
  public:
@@ -202,7 +203,8 @@ class WarpEpilogue {
         float x_scale[kPasses];
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          x_scale[pass] = pass * kTokenStep < remaining ? finish.x_scale.load<float>(0, 0, token + pass * kTokenStep) : 0;
+          x_scale[pass] =
+              pass * kTokenStep < remaining ? finish.x_scale.load<float>(0, 0, token + pass * kTokenStep) : 0;
         }
         each([&](float z, int pass, int n) {
           return static_cast<float>(as_int(z)) * x_scale[pass] * scale[n] + __uint_as_float(bias[n]);
@@ -215,7 +217,8 @@ class WarpEpilogue {
         each([&](float z, int, int) { return activate<ScalarMath<float>>(activation, z); });
       };
       if (finish.activation == Activation::relu) {
-        exact ? each([&](float z, int, int) { return __int_as_float(max(as_int(z), 0)); }) : activate_all(Activation::relu);
+        exact ? each([&](float z, int, int) { return __int_as_float(max(as_int(z), 0)); })
+              : activate_all(Activation::relu);
       } else if (finish.activation == Activation::gelu) {
         activate_all(Activation::gelu);
       } else if (finish.activation == Activation::silu) {
@@ -266,7 +269,7 @@ class WarpEpilogue {
     T* next = &target.as<T>()(matrix, token, row);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass, next += kTokenStep * target.row_stride) {
-      const float(&z)[Width] = results[pass].item;
+      const float (&z)[Width] = results[pass].item;
       if (pass * kTokenStep >= remaining) continue;
       if constexpr (sizeof(T) == 4) {
         *reinterpret_cast<Run*>(next) = results[pass];

@@ -6,11 +6,11 @@
 
 namespace sparring::cuda::linear {
 
-inline int tune(const char* name, int value) { const char* s = getenv(name); return s && *s ? atoi(s) : value; } // TUNE
 // Whether rows are contiguous and start on 16-byte boundaries.
 inline bool has_aligned_rows(const AnyMatrices& matrix) {
   return matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
-         (matrix.rows == 1 || (matrix.row_stride >= matrix.columns && matrix.row_stride * size_of(matrix.dtype) % 16 == 0));
+         (matrix.rows == 1 ||
+          (matrix.row_stride >= matrix.columns && matrix.row_stride * size_of(matrix.dtype) % 16 == 0));
 }
 
 // Tensor cores, for half types and int8. x and a masked weight have aligned rows. Part n of a split goes to matrix n of

@@ -46,7 +46,8 @@ Loading loading_of(const AnyWeight& weight) {
 template <Loading Kind = Loading::sparse24>
 void launch_tiles(const Call& call, const Linear& problem, const TilePlan& plan) {
   if constexpr (Kind != Loading::dense) {
-    if (loading_of(problem.weight) != Kind) return launch_tiles<Loading{static_cast<int>(Kind) + 1}>(call, problem, plan);
+    if (loading_of(problem.weight) != Kind)
+      return launch_tiles<Loading{static_cast<int>(Kind) + 1}>(call, problem, plan);
   }
   if constexpr (SPARRING_HOPPER && !is_ragged(Kind)) {
     if (gpu(call).runs_hopper_kernels) return launch_hopper<Kind>(call, problem, plan);
@@ -63,9 +64,7 @@ void multiply_on_tensor_cores(const Call& call, const Linear& problem) {
     const Held<AnyMatrices> dense = expanded(call, weight);
     return multiply_on_tensor_cores(call, {x, AnyWeight::masked(dense), finish});
   }
-  TilePlan plan = plan_tiles(shape, machine);
-  if (tune("SIZE", -1) >= 0) plan = plan_for(shape, machine, tune("SIZE", 0), tune("PARTS", 1), tune("CLUSTER", 1)); // TUNE
-  plan.band = tune("BAND", plan.band); // TUNE
+  const TilePlan plan = plan_tiles(shape, machine);
   if (plan.steps.count == 1) return launch_tiles(call, problem, plan);
   const bool exact = x.dtype == DType::int8;
   const auto parts = call.scratch(exact ? DType::int32 : DType::float32, {plan.steps.count, x.rows, weight.rows}, 4);
@@ -101,8 +100,9 @@ struct ThroughActivation {
   AnyMatrices z, grad, result;
 
   __device__ void operator()(int64_t /*matrix*/, int64_t row, int64_t column) const {
-    result.store(0, row, column,
-                 through_activation<ScalarMath<T>>(activation, z.load<T>(0, row, column), grad.load<T>(0, row, column)));
+    result.store(
+        0, row, column,
+        through_activation<ScalarMath<T>>(activation, z.load<T>(0, row, column), grad.load<T>(0, row, column)));
   }
 };
 

@@ -33,13 +33,16 @@ struct Reader {
   bool values_aligned, mask_aligned;
 
   explicit Reader(const AnyWeight& weight)
-      : weight(weight), values_aligned(has_aligned_rows(weight.values)), mask_aligned(has_aligned_rows(weight.pattern)) {}
+      : weight(weight),
+        values_aligned(has_aligned_rows(weight.values)),
+        mask_aligned(has_aligned_rows(weight.pattern)) {}
 
   __device__ __forceinline__ Run<Element, 8> operator()(int64_t row, int64_t column) const {
     const auto* values = static_cast<const Element*>(weight.values.data);
     Run<Element, 8> run{};
     if constexpr (Kind == Format::sparse24) {
-      const auto kept = *reinterpret_cast<const Run<Element, 4>*>(values + row * weight.sparse24().pitch() + column / 2);
+      const auto kept =
+          *reinterpret_cast<const Run<Element, 4>*>(values + row * weight.sparse24().pitch() + column / 2);
       const uint32_t codes = weight.sparse24().codes_at(weight.pattern.data, row, column);
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
@@ -149,7 +152,8 @@ __global__ void __launch_bounds__(kStreamThreads, 4)
     if (lane == n) own = sum;
   }
   const int64_t row = top + lane % kStreamedRows;
-  if (lane / kStreamedRows < tokens && row < read.weight.rows) finish.apply(first_token + lane / kStreamedRows, row, own);
+  if (lane / kStreamedRows < tokens && row < read.weight.rows)
+    finish.apply(first_token + lane / kStreamedRows, row, own);
 }
 
 }  // namespace

@@ -26,11 +26,12 @@ struct TileSize {
 };
 
 namespace sizes {
-inline constexpr TileSize kHopperSparse24[] = {{64, 16, 4},   {64, 64, 4},  {128, 32, 2},  {128, 64, 2}, {128, 128, 2},
-                                               {256, 128, 1}, {256, 192, 1}, {128, 256, 1}};
-inline constexpr TileSize kHopperBitmap[] = {{64, 16, 2, 2}, {128, 16, 2, 2}, {128, 32, 2, 2}, {128, 64, 2}, {128, 128, 2}, {128, 256, 2}, {128,16,2}};
+inline constexpr TileSize kHopperSparse24[] = {{64, 16, 4},   {64, 64, 4},   {128, 32, 2}, {128, 64, 2},
+                                               {128, 128, 2}, {128, 256, 1}, {256, 192, 1}};
+inline constexpr TileSize kHopperBitmap[] = {{64, 16, 2, 2}, {128, 16, 2, 2}, {128, 32, 2, 2},
+                                             {128, 64, 2},   {128, 128, 2},   {128, 256, 2}};
 inline constexpr TileSize kHopperMasked[] = {{64, 16, 2}, {128, 16, 2}, {128, 64, 1}, {128, 128, 1}, {128, 256, 1}};
-inline constexpr TileSize kHopperDense[] = {{128, 16, 2}, {128, 128, 1}, {128, 256, 1}, {256, 192, 1}};
+inline constexpr TileSize kHopperDense[] = {{128, 16, 2}, {128, 128, 1}, {128, 256, 1}};
 inline constexpr TileSize kPortableSparse24[] = {{64, 16, 2}, {128, 64, 2}, {256, 96, 1}};
 inline constexpr TileSize kPortableBitmap[] = {{64, 16, 2, 2}, {64, 64, 2}};
 inline constexpr TileSize kPortableMasked[] = {{64, 16, 1}, {128, 64, 1}};
@@ -73,8 +74,8 @@ struct TilePlan {
   int band;     // tiles of tokens that go through all the rows together, so that they stay in L2
 };
 
-// A rough time in cycles, with constants that were fitted on an H100. A step is bound by the tensor cores, by the rate at
-// which one multiprocessor takes in data, or by decoding.
+// A rough time in cycles, with constants that were fitted on an H100. A step is bound by the tensor cores, by the rate
+// at which one multiprocessor takes in data, or by decoding.
 inline double estimate_cycles(const Problem& problem, const Machine& machine, const TilePlan& plan) {
   const TileSize size = tile_sizes(problem.loading, machine.hopper)[plan.size];
   constexpr double kWeightBytes[] = {0.5625, 0.5, 1.5, 2, 1.5, 2, 1};  // for each byte of a dense weight
@@ -92,9 +93,11 @@ inline double estimate_cycles(const Problem& problem, const Machine& machine, co
   const auto steps = static_cast<double>(plan.steps.length);
   const auto waves = static_cast<double>(ceil_div(tiles, machine.multiprocessors));
   const double busiest = waves * (steps * step + size.rows * tokens / 12);
-  const double from_memory = static_cast<double>(down * plan.steps.count) * steps * weight_bytes / 1650;
+  const double idle = std::max(0.0, 1 - static_cast<double>(tiles) / machine.multiprocessors);
+  const double from_memory =
+      static_cast<double>(down * plan.steps.count) * steps * weight_bytes / 1650 * (1 + 0.25 * idle);
   const auto partial_sums = static_cast<double>(plan.steps.count * problem.tokens * problem.rows);
-  return std::max(busiest, from_memory) + 0.05 * busiest + (plan.steps.count > 1 ? 2000 + partial_sums / 250 : 0);
+  return std::max(busiest, from_memory) + 0.05 * busiest + (plan.steps.count > 1 ? 5500 + partial_sums / 250 : 0);
 }
 
 inline TilePlan plan_for(const Problem& problem, const Machine& machine, int index, int64_t parts, int cluster) {

@@ -1,7 +1,7 @@
 // A tile of a linear layer: how its warps share it, and how its operands lie in shared memory.
 //
-// The weight is the tensor cores' left operand, the only one that can be sparse or come from registers. So a tile's sums
-// are [weight rows, tokens], the transpose of the result.
+// The weight is the tensor cores' left operand, the only one that can be sparse or come from registers. So a tile's
+// sums are [weight rows, tokens], the transpose of the result.
 #pragma once
 
 #include "core/linear/problems.h"
@@ -89,10 +89,10 @@ __device__ __forceinline__ const T& shared_at(unsigned address) {
 // Four 8x8 matrices of 16-bit elements. Lanes 8 n to 8 n + 7 give the addresses of the rows of matrix n.
 template <bool Transposed = false>
 __device__ __forceinline__ void load_matrices(uint32_t (&items)[4], unsigned address) {
-#define SPARRING_LOAD(form)                                                         \
+#define SPARRING_LOAD(form)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(items[0]), "=r"(items[1]), "=r"(items[2]), "=r"(items[3])     \
-               : "r"(address)                                                       \
+               : "=r"(items[0]), "=r"(items[1]), "=r"(items[2]), "=r"(items[3])           \
+               : "r"(address)                                                             \
                : "memory")
   if constexpr (Transposed) {
     SPARRING_LOAD(".trans");

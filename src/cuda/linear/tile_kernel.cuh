@@ -1,6 +1,6 @@
-// The one tile loop of the linear layers. Producer warps fill a ring of slots, each with one step of x and of the weight;
-// consumer warps multiply them and finish the tile. Two things are swapped in: the `WeightTiles`, and the Cores, which
-// are a GPU's ways to copy and to multiply.
+// The one tile loop of the linear layers. Producer warps fill a ring of slots, each with one step of x and of the
+// weight; consumer warps multiply them and finish the tile. Two things are swapped in: the `WeightTiles`, and the
+// Cores, which are a GPU's ways to copy and to multiply.
 #pragma once
 
 #include "cuda/linear/epilogue.cuh"
@@ -95,7 +95,8 @@ struct TileJob {
     });
   }
 
-  __device__ __forceinline__ void consume(int warp, Pipeline<kSlots>& pipeline, unsigned slots, uint32_t* staging) const {
+  __device__ __forceinline__ void consume(int warp, Pipeline<kSlots>& pipeline, unsigned slots,
+                                          uint32_t* staging) const {
     const Cores cores{warp % Shape::kShiftWarps / 4};
     staging += warp * Staging<Shape>::kWarpWords;
     schedule.for_each_own([&](const Work& work) {

@@ -142,10 +142,10 @@ struct WarpCores {
  private:
   template <class Element>
   __device__ __forceinline__ static void mma(uint32_t* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define SPARRING_MMA(type)                                                                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                                         \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                         \
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                               \
+#define SPARRING_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (std::is_same_v<Element, Float16>) {
       SPARRING_MMA("f16");
@@ -158,11 +158,11 @@ struct WarpCores {
   template <class Element, int Selector>
   __device__ __forceinline__ static void sparse_mma(uint32_t* d, const uint32_t (&a)[4], const uint32_t (&b)[4],
                                                     uint32_t codes) {
-#define SPARRING_MMA(form)                                                                                           \
-  asm("mma.sp::ordered_metadata.sync.aligned." form                                                                  \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"                         \
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                               \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(codes),          \
+#define SPARRING_MMA(form)                                                                                  \
+  asm("mma.sp::ordered_metadata.sync.aligned." form                                                         \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"                \
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                      \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(codes), \
         "n"(Selector))
     if constexpr (std::is_same_v<Element, Float16>) {
       SPARRING_MMA("m16n8k32.row.col.f32.f16.f16.f32");

@@ -32,8 +32,9 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
     const Layout layout = weight.sparse24();
     const int64_t pitch = layout.pitch() * int64_t{sizeof(Element)};
     const int64_t band = layout.words_across() * kBandBytes;
-    return {Cores::template describe<Values>({static_cast<const char*>(weight.values.data), pitch, weight.rows, pitch}),
-            Cores::template describe<Codes>({static_cast<const char*>(weight.pattern.data), band, layout.bands(), band})};
+    return {
+        Cores::template describe<Values>({static_cast<const char*>(weight.values.data), pitch, weight.rows, pitch}),
+        Cores::template describe<Codes>({static_cast<const char*>(weight.pattern.data), band, layout.bands(), band})};
   }
 
   template <class Copier>
@@ -47,7 +48,8 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
                                 int64_t{step} * Codes::kRowBytes);
   }
 
-  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/, typename Shape::Sums& sums, unsigned slot, unsigned x) {
+  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/,
+                                                  typename Shape::Sums& sums, unsigned slot, unsigned x) {
     uint32_t codes[kWords][Shape::kBlocks];
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
@@ -59,9 +61,8 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
 #pragma unroll
     for (int byte = 0; byte < kValueBytes; byte += 32) {
       const int instruction = byte / 32;
-      cores.template multiply_sparse<Element, Shape, Values>(sums, {slot, byte}, {x, 2 * byte},
-                                                             codes[instruction / sizeof(Element)],
-                                                             instruction % sizeof(Element) == 1);
+      cores.template multiply_sparse<Element, Shape, Values>(
+          sums, {slot, byte}, {x, 2 * byte}, codes[instruction / sizeof(Element)], instruction % sizeof(Element) == 1);
     }
     Cores::end(sums);
   }
@@ -76,7 +77,8 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
     };
     const int quad_lane = lane() % 4;
     if constexpr (sizeof(Element) == 1) {
-      return shared_at<uint32_t>((quad_lane % 2 == 0 ? address(0) : address(1)) + quad_lane / 2 * 4) ^ Layout::kCodeFlip;
+      return shared_at<uint32_t>((quad_lane % 2 == 0 ? address(0) : address(1)) + quad_lane / 2 * 4) ^
+             Layout::kCodeFlip;
     } else {
       return __byte_perm(shared_at<uint16_t>(address(0) + 2 * quad_lane),
                          shared_at<uint16_t>(address(1) + 2 * quad_lane), 0x5410) ^
@@ -134,7 +136,8 @@ struct WeightTiles {
     }
   }
 
-  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/, typename Shape::Sums& sums, unsigned slot, unsigned x) {
+  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/,
+                                                  typename Shape::Sums& sums, unsigned slot, unsigned x) {
     if constexpr (Kind == Loading::dense) {
       Cores::begin(sums);
 #pragma unroll
@@ -174,8 +177,8 @@ struct WeightTiles {
   }
 };
 
-// Masked weights whose rows start anywhere. Each row is copied from the 16-byte boundary before it, and read one element at
-// a time. Only cp.async can do that.
+// Masked weights whose rows start anywhere. Each row is copied from the 16-byte boundary before it, and read one
+// element at a time. Only cp.async can do that.
 template <Loading Kind, class Element, class Shape, class Cores>
   requires(is_ragged(Kind))
 struct WeightTiles<Kind, Element, Shape, Cores> {
@@ -191,16 +194,20 @@ struct WeightTiles<Kind, Element, Shape, Cores> {
     ByteRows values, mask;
   };
 
-  static Sources describe(const AnyWeight& weight) { return {ByteRows::of(weight.values), ByteRows::of(weight.pattern)}; }
+  static Sources describe(const AnyWeight& weight) {
+    return {ByteRows::of(weight.values), ByteRows::of(weight.pattern)};
+  }
 
   template <class Copier>
   __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step) {
-    copier.template copy_ragged<Shape::kRows, kPitch<Element>>(slot, sources.values, top, step * (kPitch<Element> - 16));
-    copier.template copy_ragged<Shape::kRows, kPitch<Mark>>(slot + kMaskAt, sources.mask, top, step * (kPitch<Mark> - 16));
+    copier.template copy_ragged<Shape::kRows, kPitch<Element>>(slot, sources.values, top,
+                                                               step * (kPitch<Element> - 16));
+    copier.template copy_ragged<Shape::kRows, kPitch<Mark>>(slot + kMaskAt, sources.mask, top,
+                                                            step * (kPitch<Mark> - 16));
   }
 
-  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& sources, typename Shape::Sums& sums,
-                                                  unsigned slot, unsigned x) {
+  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& sources,
+                                                  typename Shape::Sums& sums, unsigned slot, unsigned x) {
     const auto own = [&]<class T>(T, const ByteRows& source, unsigned box, int half) {
       // Tiles start on multiples of 16 rows and 16 bytes, so a row's lead is the same in all of them.
       const unsigned row = Shape::first_row(0, half) + lane() / 4;
@@ -214,7 +221,9 @@ struct WeightTiles<Kind, Element, Shape, Cores> {
       typename Shape::Fragments weights;
 #pragma unroll
       for (int item = 0; item < 4; ++item) {
-        const auto pair_of = [&](const auto* row) { return row[column + item / 2 * 8] | row[column + item / 2 * 8 + 1] << 8 * sizeof *row; };
+        const auto pair_of = [&](const auto* row) {
+          return row[column + item / 2 * 8] | row[column + item / 2 * 8 + 1] << 8 * sizeof *row;
+        };
         weights[0][item] = masked_pair<Element, sizeof(Mark) == 1>(pair_of(values[item % 2]), pair_of(marks[item % 2]));
       }
       cores.template multiply_held<Element, Shape>(sums, weights, {x, 2 * column});
@@ -229,7 +238,8 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
   static constexpr int kGroups = Shape::kRows / BitmapTile::kRows;
   // Copies start and end on 16-byte boundaries.
   static constexpr int kCopyValues = 16 / sizeof(Element);
-  static constexpr int kGroupBytes = sizeof(BitmapTile) + BitmapTile::kRows * BitmapTile::kColumns * sizeof(Element) + 16;
+  static constexpr int kGroupBytes =
+      sizeof(BitmapTile) + BitmapTile::kRows * BitmapTile::kColumns * sizeof(Element) + 16;
   static constexpr int kBytes = kGroups * kGroupBytes;
 
   struct Sources {
@@ -256,7 +266,8 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
     for (int group = 0; group < kGroups; ++group) {
       // Rows beyond the weight are never written, so any tile will do for them.
       tiles[group] = sources.tiles + int64_t{min(top / BitmapTile::kRows + group, sources.down - 1)} * sources.across;
-      if (reloads) runs_[group] = *reinterpret_cast<const longlong2*>(&tiles[group][min(step + lane(), sources.across - 1)].first);
+      if (reloads)
+        runs_[group] = *reinterpret_cast<const longlong2*>(&tiles[group][min(step + lane(), sources.across - 1)].first);
     }
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -270,7 +281,8 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
     }
   }
 
-  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/, typename Shape::Sums& sums, unsigned slot, unsigned x) {
+  __device__ __forceinline__ static void multiply(const Cores& cores, const Sources& /*sources*/,
+                                                  typename Shape::Sums& sums, unsigned slot, unsigned x) {
     const unsigned address = slot + cores.group * kGroupBytes;
     const auto& tile = shared_at<BitmapTile>(address);
     const uint4 run = reinterpret_cast<const uint4&>(tile.first);
@@ -299,8 +311,8 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
   // Spreads a lane's run of values, which starts at `run`, over the 16 pairs of columns that `bits` stand for.
   template <class Weights>
   __device__ __forceinline__ static void take_run(Weights& weights, int half, uint32_t bits, unsigned run) {
-    // Byte q of ends[j] is the number of values up to the end of pair 4 q + j. A dot product then picks a byte and makes
-    // it an address in one instruction, and no address waits for another.
+    // Byte q of ends[j] is the number of values up to the end of pair 4 q + j. A dot product then picks a byte and
+    // makes it an address in one instruction, and no address waits for another.
     const uint32_t counts = bits - (bits >> 1 & 0x55555555);
     uint32_t ends[4];
 #pragma unroll
@@ -319,7 +331,9 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
   // Predicated, not branched. A lane loads only what is kept, so bank conflicts thin out with the weight.
   __device__ __forceinline__ static uint32_t take(unsigned address, uint32_t kept) {
     uint32_t value = 0;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }" : "+r"(value) : "r"(address), "r"(kept));
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }"
+                 : "+r"(value)
+                 : "r"(address), "r"(kept));
     return value;
   }
 

@@ -33,7 +33,8 @@ struct WarpgroupCores {
     __device__ __forceinline__ void copy(unsigned box, const Source& source, int top, int64_t left) const {
       if (!expect(Target::kBytes)) return;
       asm volatile(
-          "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(box),
+          "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::
+              "r"(box),
           "l"(&source), "r"(static_cast<int>(Target::kSwizzled ? left : left >> 3)), "r"(top), "r"(barrier)
           : "memory");
     }
@@ -54,9 +55,10 @@ struct WarpgroupCores {
 
     __device__ __forceinline__ void copy_run(unsigned target, const void* source, int bytes) const {
       if (!expect(bytes)) return;
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-                   "l"(source), "r"(bytes), "r"(barrier)
-                   : "memory");
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+          "l"(source), "r"(bytes), "r"(barrier)
+          : "memory");
     }
 
     __device__ __forceinline__ void finish() const {
@@ -79,16 +81,11 @@ struct WarpgroupCores {
   };
 
   // A slot that the other block of a pair also writes is free once the warps of both are done with it.
-  __device__ __forceinline__ static int release_arrivals(int cluster) { return kLocalArrivals + cluster - 1; }
-#ifdef ALL_ARRIVE
-  static constexpr int kLocalArrivals = 32;
-#else
-  static constexpr int kLocalArrivals = 1;
-#endif
+  __device__ __forceinline__ static int release_arrivals(int cluster) { return kWarp + cluster - 1; }
   template <class Ring>
   __device__ __forceinline__ static void release(Ring& pipeline, int cluster) {
     __syncwarp();
-    if (lane() < kLocalArrivals) Ring::arrive(pipeline.empty_barrier());
+    Ring::arrive(pipeline.empty_barrier());
     if (cluster > 1 && lane() == 0) {
       asm volatile(
           "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
@@ -131,7 +128,8 @@ struct WarpgroupCores {
                                                        const typename Shape::Fragments& weights, Place tokens) {
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
-      Wgmma<Shape::kTokens>::template held<Element>(sums[block], weights[block], operand<typename Shape::Panel>(tokens));
+      Wgmma<Shape::kTokens>::template held<Element>(sums[block], weights[block],
+                                                    operand<typename Shape::Panel>(tokens));
     }
   }
 
@@ -139,7 +137,8 @@ struct WarpgroupCores {
   __device__ __forceinline__ void multiply_dense(typename Shape::Sums& sums, Place values, Place tokens) const {
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
-      Wgmma<Shape::kTokens>::template dense<Element>(sums[block], weights<Shape, Box<Shape::kRows, kPanelBytes>>(values, block),
+      Wgmma<Shape::kTokens>::template dense<Element>(sums[block],
+                                                     weights<Shape, Box<Shape::kRows, kPanelBytes>>(values, block),
                                                      operand<typename Shape::Panel>(tokens));
     }
   }
@@ -150,7 +149,8 @@ struct WarpgroupCores {
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
       Wgmma<Shape::kTokens>::template sparse<Element>(sums[block], weights<Shape, Values>(values, block),
-                                                      operand<typename Shape::Panel>(tokens), codes[block], upper_lanes);
+                                                      operand<typename Shape::Panel>(tokens), codes[block],
+                                                      upper_lanes);
     }
   }
 
@@ -166,7 +166,8 @@ struct WarpgroupCores {
   template <class Source>
   __device__ __forceinline__ static uint64_t operand(Place place, int row = 0, int interleave = 1) {
     const int offset = place.byte / Source::kRowBytes * Source::kBytes + place.byte % Source::kRowBytes;
-    return wgmma_operand(place.boxes, offset + row * Source::kRowBytes, Source::kRowBytes, 8 * interleave * Source::kRowBytes);
+    return wgmma_operand(place.boxes, offset + row * Source::kRowBytes, Source::kRowBytes,
+                         8 * interleave * Source::kRowBytes);
   }
 
   template <class Shape, class Values>

@@ -1,4 +1,5 @@
-// The wgmma instructions, for 64 rows and N columns. Their operand lists are as long as their sums, so macros spell them.
+// The wgmma instructions, for 64 rows and N columns. Their operand lists are as long as their sums, so macros spell
+// them.
 #pragma once
 
 #include "cuda/runtime.cuh"
