@@ -1,7 +1,8 @@
 """Exact, fast semiring matrix products and structured-sparse layers."""
 
-from sparring import _native, nn
+from sparring import _native, integrations, nn
 from sparring._banded import Banded
+from sparring._blocks import block_sparse_linear
 from sparring._linear import masked_linear, sparse_linear
 from sparring._matmul import matmul
 from sparring._models.checkpoint import load_compressed
@@ -13,9 +14,11 @@ __all__ = [
     "Banded",
     "Bitmap",
     "Sparse24",
+    "block_sparse_linear",
     "compress",
     "cuda_is_available",
     "decompress",
+    "integrations",
     "load_compressed",
     "mask_2_4",
     "masked_linear",

@@ -10,6 +10,8 @@ namespace sparring {
 
 struct Call;
 struct LinearKernels;
+struct BlockKernels;
+struct ChainKernels;
 
 template <class T>
 struct SemiringKernels {
@@ -45,6 +47,8 @@ struct Backend {
   SemiringKernels<float> float32;
   SemiringKernels<double> float64;
   const LinearKernels& (*linear)();
+  const BlockKernels& (*blocks)();
+  const ChainKernels& (*chains)();
 
   template <class T>
   [[nodiscard]] const SemiringKernels<T>& kernels() const {

@@ -31,6 +31,7 @@ const Backend& backend() {
       .float32 = kKernels<float>,
       .float64 = kKernels<double>,
       .linear = linear_kernels,
+      .blocks = block_kernels,
   };
   return kBackend;
 }

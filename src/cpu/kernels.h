@@ -6,6 +6,8 @@
 namespace sparring::SPARRING_ISA {
 
 const LinearKernels& linear_kernels();
+const BlockKernels& block_kernels();
+const ChainKernels& chain_kernels();
 
 void fill(const Call& call, const AnyMatrices& target, double value);
 void fill_corners(const Call& call, const Corners& corners, double value);

@@ -220,29 +220,41 @@ struct Unchanged {
   }
 };
 
-// One block of the depth. pack_rows(top, height, depth) puts those rows of the left operand in `work.packed_x`.
-template <class Rule, class T, class PackRows, class PackY>
-void multiply_block(const Workspace<T>& work, int64_t rows, const PackRows& pack_rows, const Matrices<const T>& y,
-                    const PackY& pack_y, int64_t first) {
-  const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, y.rows - first));
-  T* const packed_y = work.packed_y;
-  for_each_vector<T>(y.block(0, first, 0, depth, y.columns), 0, [&](Vec<T> values, int64_t k, uint64_t column) {
-    T* slot = packed_y + (column / kPanelWidth<T> * depth + k) * kPanelWidth<T> + column % kPanelWidth<T>;
-    store(slot, pack_y(values, first + k, column));
-  });
+// Where a vector of row k of the right operand goes, in a block of `depth` rows.
+template <class T>
+SPARRING_INLINE T* packed_y_slot(T* packed_y, int depth, int64_t k, uint64_t column) {
+  return packed_y + (column / kPanelWidth<T> * depth + k) * kPanelWidth<T> + column % kPanelWidth<T>;
+}
+
+// One block of the depth, whose right operand is packed. pack_rows(top, height, depth) puts those rows of the left
+// operand in `work.packed_x`.
+template <class Rule, class T, class PackRows>
+void multiply_packed(const Workspace<T>& work, int64_t rows, int64_t columns, const PackRows& pack_rows, int64_t first,
+                     int depth) {
   for (int64_t top = 0; top < rows; top += kRowGroup) {
     const int64_t height = std::min<int64_t>(kRowGroup, rows - top);
     pack_rows(top, height, depth);
     int64_t row = 0;
     const auto strips = [&]<int Rows>() {
       for (; row + Rows <= height; row += Rows) {
-        multiply_strip<Rule, T, Rows>(work, work.packed_x + row * kPackedPitch<T>, top + row, y.columns, first, depth);
+        multiply_strip<Rule, T, Rows>(work, work.packed_x + row * kPackedPitch<T>, top + row, columns, first, depth);
       }
     };
     strips.template operator()<Rule::kRows>();
     strips.template operator()<2>();
     strips.template operator()<1>();
   }
+}
+
+template <class Rule, class T, class PackRows, class PackY>
+void multiply_block(const Workspace<T>& work, int64_t rows, const PackRows& pack_rows, const Matrices<const T>& y,
+                    const PackY& pack_y, int64_t first) {
+  const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, y.rows - first));
+  T* const packed_y = work.packed_y;
+  for_each_vector<T>(y.block(0, first, 0, depth, y.columns), 0, [&](Vec<T> values, int64_t k, uint64_t column) {
+    store(packed_y_slot(packed_y, depth, k, column), pack_y(values, first + k, column));
+  });
+  multiply_packed<Rule>(work, rows, y.columns, pack_rows, first, depth);
 }
 
 template <class Rule, class T, class PackX, class PackY>

@@ -103,16 +103,25 @@ SPARRING_INLINE auto with_element_type(DType dtype, const Visit& visit) {
   return visit(T{});
 }
 
+// `count` elements that lie `stride` apart, and zeros in the other lanes.
+template <class Element>
+SPARRING_INLINE Vec<ComputeOf<Element>> widen(const Element* first, int64_t stride, int count) {
+  constexpr int kCount = kLanes<ComputeOf<Element>>;
+  if (stride == 1 && count == kCount) [[likely]]
+    return widen(first);
+  if constexpr (std::is_floating_point_v<Element>) return load(first, stride, count, 0);
+  Element lanes[kCount] = {};
+#pragma GCC unroll 1
+  for (int lane = 0; lane < count; ++lane) lanes[lane] = first[lane * stride];
+  return widen(lanes);
+}
+
 // The vector of a row that starts at `column`, with zeros beyond its end.
 template <class T>
 Vec<T> load_any(const AnyMatrices& source, int64_t row, int64_t column) {
   return with_element_type<T>(source.dtype, [&]<class Element>(Element) {
-    const Element* first = &source.as<const Element>()(0, row, column);
-    const int count = lanes_at<T>(column, source.columns);
-    if (source.column_stride == 1 && count == kLanes<T>) return widen(first);
-    Element lanes[kLanes<T>] = {};
-    for (int lane = 0; lane < count; ++lane) lanes[lane] = first[lane * source.column_stride];
-    return widen(lanes);
+    return widen(&source.as<const Element>()(0, row, column), source.column_stride,
+                 lanes_at<T>(column, source.columns));
   });
 }
 

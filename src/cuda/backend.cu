@@ -104,6 +104,7 @@ extern "C" SPARRING_API const sparring::Backend* sparring_cuda_backend() {
       .float32 = kKernels<float>,
       .float64 = kKernels<double>,
       .linear = linear_kernels,
+      .blocks = block_kernels,
   };
   return &kBackend;
 }

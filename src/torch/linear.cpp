@@ -102,7 +102,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> gradients(const Tensor& x, const Tens
   const View input = view_of(x);
   LinearGradients views{.dense_weight = dense_grad};
   const auto make = [&](int bit, std::optional<View>& view, std::initializer_list<int64_t> sizes) {
-    if ((wanted >> bit & 1) == 0) return allocate(std::array{int64_t{0}}, input.dtype, input.device);
+    if ((wanted >> bit & 1) == 0) return allocate_nothing(input);
     Tensor tensor = allocate(sizes, input.dtype, input.device);
     view = view_of(tensor);
     return tensor;

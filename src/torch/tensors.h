@@ -17,6 +17,9 @@ std::optional<View> view_of(const std::optional<Tensor>& tensor);
 // An uninitialised row-major tensor.
 Tensor allocate(std::span<const int64_t> sizes, DType dtype, Device device);
 
+// Stands for a result that was not asked for.
+inline Tensor allocate_nothing(const View& like) { return allocate(std::array{int64_t{0}}, like.dtype, like.device); }
+
 Context context_for(Device device);
 
 // The tensor, or a copy if its elements are not aligned, as those mapped from some safetensors files are not.

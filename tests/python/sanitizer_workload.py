@@ -9,9 +9,10 @@ from functools import partial
 import torch
 from torch.autograd import grad
 
+from gated import GATED_SHAPES, arguments, with_gradients
 from layers import KINDS, Layer
 from reference import BAND_CASES, INF, KERNEL_SHAPES, band_operands, operands, random_2_4, relaid
-from sparring import Banded, Sparse24, matmul, nn, sparse_linear
+from sparring import Banded, Sparse24, block_sparse_linear, matmul, nn, sparse_linear
 
 VARIANTS = [("plain", torch.float32, 16), ("transposed", torch.float64, 300), ("unaligned", torch.float16, 60)]
 # tokens, rows, columns
@@ -49,7 +50,17 @@ def run_linear(tokens, rows, columns):
     sparse_linear(x, packed, x_scale=torch.rand(tokens), weight_scale=torch.rand(rows), out_dtype=torch.float16)
 
 
+def run_gated(shape):
+    for layout, dtype in [("plain", torch.bfloat16), ("transposed", torch.float16), ("plain", torch.float32)]:
+        made = arguments(shape, dtype, "inside")
+        if "out_index" in made:
+            made["out_index"][0, 0] = 10**6
+        with_gradients(block_sparse_linear, {**made, "weight": relaid(made["weight"], layout)}, "silu")
+
+
 def run(name):
+    if name in GATED_SHAPES:
+        return run_gated(GATED_SHAPES[name])
     if name in LINEAR_SHAPES:
         return run_linear(*LINEAR_SHAPES[name])
     for layout, dtype, scale in VARIANTS:
@@ -67,6 +78,7 @@ def run(name):
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.device("cuda"):
-        for name in sys.argv[1:] or [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES]:
+        for name in sys.argv[1:] or [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES, *GATED_SHAPES]:
             run(name)
-    torch.cuda.synchronize()
+            torch.cuda.synchronize()
+            print(name, flush=True)

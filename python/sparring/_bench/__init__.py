@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from sparring._bench import banded, linear, report, semiring
+from sparring._bench import banded, blocks, linear, report, semiring
 from sparring._bench.case import Case, Function, Peer, Result, Workload
 from sparring._bench.timing import time_graph_replays, time_on_host
 
@@ -19,6 +19,7 @@ FAMILIES: dict[str, Callable[[str], list[Case]]] = {
     "banded": banded.cases,
     "sparse24": partial(linear.cases, "sparse24"),
     "masked": partial(linear.cases, "masked"),
+    "blocks": blocks.cases,
 }
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/linear/tile.cuh"
+#include "cuda/runs.cuh"
 
 namespace sparring::cuda::linear {
 
@@ -26,17 +27,6 @@ Writing choose_writing(const Finish& finish) {
 struct Destination {
   int matrix, first_token, tokens, top;
 };
-
-template <class Half>
-__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<Half, Float16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
 
 template <class Shape>
 struct Staging {
@@ -237,9 +227,7 @@ class WarpEpilogue {
   static constexpr int kPasses = kChunk / kTokenStep;
 
   // Exact results are the bits of int32_t.
-  struct alignas(4 * Width) Run {
-    float item[Width];
-  };
+  using Run = cuda::Run<float, Width>;
 
   // Registers cannot be indexed, so a search finds the chunk's.
   template <int First = 0, int End = Shape::kTokens / kChunk>

@@ -24,6 +24,9 @@ void launch_hopper(const Call& call, const Linear& problem, const TilePlan& plan
 inline constexpr int kStreamedTokens = 4;
 void stream_weight(const Call& call, const Linear& problem);
 
+// `dense` may be wider than the weight, up to the next multiple of 16 bytes.
 void expand(const Call& call, const AnyWeight& weight, const AnyMatrices& dense);
+// A dense copy with aligned rows, and zeros up to the next multiple of 16 bytes in each.
+Held<AnyMatrices> expanded(const Call& call, const AnyWeight& weight);
 
 }  // namespace sparring::cuda::linear

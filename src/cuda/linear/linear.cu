@@ -26,13 +26,6 @@ void finish_sums(const Call& call, const AnyMatrices& parts, const Finish& finis
   launch<finish_kernel<Sum>>(call, grid, parts.as<const Sum>(), finish, Numbering(finish.out.shape()));
 }
 
-Held<AnyMatrices> expanded(const Call& call, const AnyWeight& weight) {
-  // Rows that start on whole cache lines load fastest.
-  Held<AnyMatrices> dense = call.scratch(weight.values.dtype, weight.shape(), 128 / size_of(weight.values.dtype));
-  expand(call, weight, dense);
-  return dense;
-}
-
 Loading loading_of(const AnyWeight& weight) {
   if (weight.format != Format::masked) return weight.format == Format::sparse24 ? Loading::sparse24 : Loading::bitmap;
   if (!weight.pattern) return Loading::dense;

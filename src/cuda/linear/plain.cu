@@ -1,14 +1,10 @@
 // Kernels on the ordinary cores, in which a thread reads 8 columns of a weight at a time.
 #include "cuda/for_each.cuh"
 #include "cuda/linear/kernels.h"
+#include "cuda/runs.cuh"
 
 namespace sparring::cuda::linear {
 namespace {
-
-template <class T, int N>
-struct alignas(at_most<size_t>(N * sizeof(T), 16)) Run {
-  T item[N];
-};
 
 template <class Element>
 using SumOf = std::conditional_t<std::is_same_v<Element, int8_t>, int32_t,
@@ -160,10 +156,20 @@ __global__ void __launch_bounds__(kStreamThreads, 4)
 
 void expand(const Call& call, const AnyWeight& weight, const AnyMatrices& dense) {
   const Layout& order = weight.format == Format::masked ? weight.values : dense;
-  const Layout eighths{{1, weight.rows, ceil_div(weight.columns, 8)}, 0, order.row_stride, order.column_stride};
+  const Layout eighths{{1, weight.rows, ceil_div(dense.columns, 8)}, 0, order.row_stride, order.column_stride};
   with_reader(weight, [&]<class Read, class Element>(const Read& read, Element) {
     for_each(call, eighths, Expand<Read, Element>{read, dense.as<Element>(), has_aligned_rows(dense)});
   });
+}
+
+Held<AnyMatrices> expanded(const Call& call, const AnyWeight& weight) {
+  // Rows that start on whole cache lines load fastest.
+  Held<AnyMatrices> dense = call.scratch(weight.values.dtype, weight.shape(), 128 / size_of(weight.values.dtype));
+  // Copies take 16 bytes at a time, so the last 16 of each row are all written.
+  dense.columns = round_up(weight.columns, 16 / size_of(dense.dtype));
+  expand(call, weight, dense);
+  dense.columns = weight.columns;
+  return dense;
 }
 
 void stream_weight(const Call& call, const Linear& problem) {

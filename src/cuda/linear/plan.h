@@ -26,8 +26,8 @@ struct TileSize {
 };
 
 namespace sizes {
-inline constexpr TileSize kHopperSparse24[] = {{64, 16, 4},   {64, 64, 4},   {128, 32, 2}, {128, 64, 2},
-                                               {128, 128, 2}, {128, 256, 1}, {256, 192, 1}};
+inline constexpr TileSize kHopperSparse24[] = {{64, 16, 4},  {64, 64, 4},   {128, 32, 2},
+                                               {128, 64, 2}, {128, 128, 2}, {128, 256, 1}};
 inline constexpr TileSize kHopperBitmap[] = {{64, 16, 2, 2}, {128, 16, 2, 2}, {128, 32, 2, 2},
                                              {128, 64, 2},   {128, 128, 2},   {128, 256, 2}};
 inline constexpr TileSize kHopperMasked[] = {{64, 16, 2}, {128, 16, 2}, {128, 64, 1}, {128, 128, 1}, {128, 256, 1}};

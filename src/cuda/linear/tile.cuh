@@ -55,6 +55,9 @@ struct Box {
   }
 };
 
+// A transposed operand is a row of these, each with 64 steps of the sum as its rows.
+using Square = Box<kPanelBytes / 2, kPanelBytes>;
+
 // One or two groups of 4 warps. An instruction takes 16 rows from each warp, and a warp has one or two such blocks.
 // With two shifts there are twice the warps, which take the steps in turn and add up their sums at the end.
 template <int Rows, int Tokens, int Panels, int Shifts>

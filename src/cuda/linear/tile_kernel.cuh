@@ -132,12 +132,12 @@ __global__ void __launch_bounds__(Job::kConsumers + kGroupThreads, 1) tile_kerne
   // The shuffle tells the compiler that whole warps branch, so that the loops' counters go to uniform registers.
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);
   if (warp >= Shape::kWarps) {
-    Cores::template become_producer<Shape>();
+    Cores::template become_producer<Shape, 24>();
     const int team = (warp - Shape::kWarps) / (Cores::kProducerThreads / kWarp);
     if (team < Job::kTeams) job.produce(team, pipeline, slots);
     Cores::stop(cluster);
   } else {
-    Cores::template become_consumer<Shape>();
+    Cores::template become_consumer<Shape, 240>();
     job.consume(warp, pipeline, slots, reinterpret_cast<uint32_t*>(ring + kStagingAt));
     Cores::stop(cluster);
   }

@@ -1,6 +1,7 @@
 // Copying and multiplying on sm_80 and later: cp.async, and mma on fragments that each warp loads for itself.
 #pragma once
 
+#include "cuda/copies.cuh"
 #include "cuda/linear/tile_kernel.cuh"
 
 namespace sparring::cuda::linear {
@@ -35,7 +36,7 @@ struct WarpCores {
       for (int first = 0; first < Target::kRows; first += kRowStep, next += kRowStep * source.pitch) {
         const int row = first + own / kPieces;
         if (Target::kRows % kRowStep != 0 && row >= Target::kRows) break;
-        copy_piece(box + Target::offset(row, byte), next, row < rows ? bytes : 0);
+        copy_piece(box + Target::offset(row, byte), next, row < rows ? bytes : 0, row == rows - 1);
       }
     }
 
@@ -49,6 +50,7 @@ struct WarpCores {
     template <int Rows, int Pitch>
     __device__ __forceinline__ void copy_ragged(unsigned box, const Source& source, int top, int left) const {
       constexpr int kPieces = Pitch / 16;
+      const int last_rows = source.pitch >= 16 ? 1 : source.count;
       const char* corner = source.data + top * source.pitch + left;
       const int rows = static_cast<int>(source.count) - top;
       const int remaining = static_cast<int>(source.bytes) - left;
@@ -59,25 +61,18 @@ struct WarpCores {
         const int row = piece / kPieces;
         const char* start = corner + row * source.pitch;
         const int byte = piece % kPieces * 16 - static_cast<int>(reinterpret_cast<uintptr_t>(start) % 16);
-        copy_piece(box + 16 * piece, start + byte, row < rows ? max(min(remaining - byte, 16), 0) : 0);
+        copy_piece(box + 16 * piece, start + byte, row < rows ? max(min(remaining - byte, 16), 0) : 0,
+                   row >= rows - last_rows);
       }
     }
 
     __device__ __forceinline__ void copy_run(unsigned target, const void* source, int bytes) const {
       for (int byte = threadIdx.x % kProducerThreads * 16; byte < bytes; byte += kProducerThreads * 16) {
-        copy_piece(target + byte, static_cast<const char*>(source) + byte, 16);
+        copy_piece(target + byte, static_cast<const char*>(source) + byte, 16, false);
       }
     }
 
-    __device__ __forceinline__ void finish() const {
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
-    }
-
-    // Reads `bytes`, and fills the rest of the 16 with zeros.
-    __device__ __forceinline__ static void copy_piece(unsigned target, const void* source, int bytes) {
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
-                   : "memory");
-    }
+    __device__ __forceinline__ void finish() const { arrive_after_copies(barrier); }
   };
 
   __device__ __forceinline__ static int release_arrivals(int /*cluster*/) { return kWarp; }
@@ -87,24 +82,31 @@ struct WarpCores {
   }
   __device__ __forceinline__ static void start(int /*cluster*/) {}
   __device__ __forceinline__ static void stop(int /*cluster*/) { asm volatile("cp.async.wait_all;" ::: "memory"); }
-  template <class>
+  template <class, int Registers>
   __device__ __forceinline__ static void become_producer() {}
-  template <class>
+  template <class, int Registers>
   __device__ __forceinline__ static void become_consumer() {}
+  // Lets the tensor cores see what ordinary stores and cp.async have put in shared memory.
+  __device__ __forceinline__ static void publish() {}
   template <class... Registers>
   __device__ __forceinline__ static void begin(Registers&... /*registers*/) {}
   template <class Sums>
   __device__ __forceinline__ static void end(Sums& /*sums*/) {}
 
-  // 32 bytes of each token.
-  template <class Element, class Shape>
+  // 32 bytes of each token. Transposed tokens are the columns of `Square`s.
+  template <class Element, class Shape, bool Transposed = false>
   __device__ __forceinline__ static void multiply_held(typename Shape::Sums& sums,
                                                        const typename Shape::Fragments& weights, Place tokens) {
     const unsigned own = Shape::Panel::address(tokens, lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * 16);
 #pragma unroll
     for (int token = 0; token < Shape::kTokens; token += 16) {
       uint32_t x[4];
-      load_matrices(x, own + token * kPanelBytes);
+      if constexpr (Transposed) {
+        load_matrices<true>(
+            x, Square::address({tokens.boxes, 2 * token}, tokens.byte / 2 + lane() % 16, lane() / 16 * 16));
+      } else {
+        load_matrices(x, own + token * kPanelBytes);
+      }
 #pragma unroll
       for (int block = 0; block < Shape::kBlocks; ++block) {
         mma<Element>(&sums[block][token / 2], weights[block], x[0], x[1]);
@@ -113,11 +115,11 @@ struct WarpCores {
     }
   }
 
-  template <class Element, class Shape>
+  template <class Element, class Shape, bool Transposed = false>
   __device__ __forceinline__ static void multiply_dense(typename Shape::Sums& sums, Place values, Place tokens) {
     typename Shape::Fragments weights;
     load_fragments<Shape, Box<Shape::kRows, kPanelBytes>>(weights, values);
-    multiply_held<Element, Shape>(sums, weights, tokens);
+    multiply_held<Element, Shape, Transposed>(sums, weights, tokens);
   }
 
   // 32 bytes of values, and 64 of each token. `upper_lanes` says which two lanes of each quad have the codes.

@@ -6,7 +6,8 @@
 
 namespace sparring::cuda::linear {
 
-CUtensorMap map_rows(const ByteRows& rows, int box_rows, int box_bytes, bool swizzled) {
+CUtensorMap map_array(const void* data, std::span<const int64_t> sizes, std::span<const int64_t> pitches, int box_rows,
+                      int box_bytes, bool swizzled) {
   // Looked up and not linked, so that the library loads where there is no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -15,17 +16,22 @@ CUtensorMap map_rows(const ByteRows& rows, int box_rows, int box_bytes, bool swi
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const int element = swizzled ? 1 : 8;
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(rows.bytes / element), static_cast<cuuint64_t>(rows.count)};
-  const cuuint64_t pitch[] = {static_cast<cuuint64_t>(rows.pitch)};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / element), static_cast<cuuint32_t>(box_rows)};
-  const cuuint32_t steps[] = {1, 1};
+  cuuint64_t counts[4] = {static_cast<cuuint64_t>(sizes[0] / element)};
+  cuuint64_t strides[3] = {};
+  for (size_t axis = 1; axis < sizes.size(); ++axis) {
+    counts[axis] = sizes[axis];
+    strides[axis - 1] = sizes[axis] == 1 ? round_up(sizes[0], 16) : pitches[axis - 1];
+  }
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / element), static_cast<cuuint32_t>(box_rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = !swizzled          ? CU_TENSOR_MAP_SWIZZLE_NONE
                                      : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
                                                         : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;
-  const CUresult status = encode(&map, swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64, 2,
-                                 const_cast<char*>(rows.data), sizes, pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64, sizes.size(),
+             const_cast<void*>(data), counts, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("sparring: CUDA could not describe an array to the copy engine: error " +
                              std::to_string(status));

@@ -9,8 +9,10 @@
 
 namespace sparring::cuda::linear {
 
-// Unswizzled boxes move as 8-byte elements, because a side of a box has at most 256.
-CUtensorMap map_rows(const ByteRows& rows, int box_rows, int box_bytes, bool swizzled);
+// Up to 4 `sizes`, innermost first and that one in bytes, and a pitch in bytes for each of the others. Unswizzled boxes
+// move as 8-byte elements, because a side of a box has at most 256.
+CUtensorMap map_array(const void* data, std::span<const int64_t> sizes, std::span<const int64_t> pitches, int box_rows,
+                      int box_bytes, bool swizzled);
 
 struct WarpgroupCores {
   static constexpr bool kHopper = true;
@@ -23,7 +25,8 @@ struct WarpgroupCores {
   using Source = CUtensorMap;
   template <class Target>
   static Source describe(const ByteRows& rows, int cluster = 1) {
-    return map_rows(rows, Target::kRows / cluster, Target::kRowBytes, Target::kSwizzled);
+    return map_array(rows.data, std::array{rows.bytes, rows.count}, std::array{rows.pitch}, Target::kRows / cluster,
+                     Target::kRowBytes, Target::kSwizzled);
   }
 
   struct Copier {
@@ -104,14 +107,16 @@ struct WarpgroupCores {
   // A block must outlive the other's last arrival on its barriers.
   __device__ __forceinline__ static void stop(int cluster) { meet(cluster); }
 
-  template <class Shape>
+  template <class Shape, int Registers>
   __device__ __forceinline__ static void become_producer() {
-    if (kNeedsRegisters<Shape>) asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    if (kNeedsRegisters<Shape>) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
   }
-  template <class Shape>
+  template <class Shape, int Registers>
   __device__ __forceinline__ static void become_consumer() {
-    if (kNeedsRegisters<Shape>) asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    if (kNeedsRegisters<Shape>) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
   }
+
+  __device__ __forceinline__ static void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
   // The two groups of a block take turns, so the tensor cores stay busy while one waits for its last instruction.
   template <class... Registers>
@@ -123,23 +128,23 @@ struct WarpgroupCores {
     end_wgmma(sums);
   }
 
-  template <class Element, class Shape>
+  template <class Element, class Shape, bool Transposed = false>
   __device__ __forceinline__ static void multiply_held(typename Shape::Sums& sums,
                                                        const typename Shape::Fragments& weights, Place tokens) {
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
-      Wgmma<Shape::kTokens>::template held<Element>(sums[block], weights[block],
-                                                    operand<typename Shape::Panel>(tokens));
+      Wgmma<Shape::kTokens>::template held<Element, Transposed>(sums[block], weights[block],
+                                                                right_operand<Shape, Transposed>(tokens));
     }
   }
 
-  template <class Element, class Shape>
+  template <class Element, class Shape, bool Transposed = false>
   __device__ __forceinline__ void multiply_dense(typename Shape::Sums& sums, Place values, Place tokens) const {
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
-      Wgmma<Shape::kTokens>::template dense<Element>(sums[block],
-                                                     weights<Shape, Box<Shape::kRows, kPanelBytes>>(values, block),
-                                                     operand<typename Shape::Panel>(tokens));
+      Wgmma<Shape::kTokens>::template dense<Element, Transposed>(
+          sums[block], weights<Shape, Box<Shape::kRows, kPanelBytes>>(values, block),
+          right_operand<Shape, Transposed>(tokens));
     }
   }
 
@@ -168,6 +173,12 @@ struct WarpgroupCores {
     const int offset = place.byte / Source::kRowBytes * Source::kBytes + place.byte % Source::kRowBytes;
     return wgmma_operand(place.boxes, offset + row * Source::kRowBytes, Source::kRowBytes,
                          8 * interleave * Source::kRowBytes);
+  }
+
+  template <class Shape, bool Transposed>
+  __device__ __forceinline__ static uint64_t right_operand(Place place) {
+    if constexpr (!Transposed) return operand<typename Shape::Panel>(place);
+    return wgmma_operand(place.boxes, place.byte / 2 * kPanelBytes, kPanelBytes, 8 * kPanelBytes, Square::kBytes);
   }
 
   template <class Shape, class Values>

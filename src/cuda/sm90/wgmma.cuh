@@ -7,9 +7,11 @@
 namespace sparring::cuda {
 
 // An operand in shared memory, with swizzled rows of 64 or 128 bytes, and `eight_rows` bytes between groups of 8 rows.
-// A constant `offset` from one `address` costs one addition.
-__device__ __forceinline__ uint64_t wgmma_operand(unsigned address, int offset, int row_bytes, int eight_rows) {
-  const unsigned low = ((address & 0x3ffff) >> 4) + (offset / 16 + (1U << 16));
+// A transposed one goes on `next_box` bytes later where a row ends. A constant `offset` from one `address` costs one
+// addition.
+__device__ __forceinline__ uint64_t wgmma_operand(unsigned address, int offset, int row_bytes, int eight_rows,
+                                                  unsigned next_box = 16) {
+  const unsigned low = ((address & 0x3ffff) >> 4) + (offset / 16 + (next_box / 16 << 16));
   return low | uint64_t{eight_rows / 16 | (row_bytes == 128 ? 1U : 2U) << 30} << 32;
 }
 
@@ -25,10 +27,9 @@ struct Wgmma;
 #define SPARRING_NAMES_128 SPARRING_NAMES_64 \
   ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53" \
   ", %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
-#define SPARRING_NAMES_192 SPARRING_NAMES_128 \
+#define SPARRING_NAMES_256 SPARRING_NAMES_128 \
   ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85" \
-  ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101"
-#define SPARRING_NAMES_256 SPARRING_NAMES_192 \
+  ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101" \
   ", %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
   ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130, %131, %132, %133"
 
@@ -38,7 +39,6 @@ struct Wgmma;
 #define SPARRING_SUMS_32(n) SPARRING_SUMS_16(n), SPARRING_SUMS_16((n) + 8)
 #define SPARRING_SUMS_64(n) SPARRING_SUMS_32(n), SPARRING_SUMS_32((n) + 16)
 #define SPARRING_SUMS_128(n) SPARRING_SUMS_64(n), SPARRING_SUMS_64((n) + 32)
-#define SPARRING_SUMS_192(n) SPARRING_SUMS_128(n), SPARRING_SUMS_64((n) + 64)
 #define SPARRING_SUMS_256(n) SPARRING_SUMS_128(n), SPARRING_SUMS_128((n) + 64)
 
 #define SPARRING_ISSUE(N, kind, form, operands) \
@@ -55,16 +55,24 @@ struct Wgmma;
   template <> \
   struct Wgmma<N> { \
     using Sums = uint32_t[(N) / 2]; \
-    template <class Element> \
+    template <class Element, bool TransposedB> \
     __device__ __forceinline__ static void dense(Sums& d, uint64_t a, uint64_t b) { \
       uint32_t r0 = 0, r1 = 0, r2 = 0, r3 = 0; \
-      SPARRING_ISSUE_HALF(N, "", "k16", "%0, %1, 1, 1, 1, 0, 0") \
+      if constexpr (TransposedB) { \
+        SPARRING_ISSUE_HALF(N, "", "k16", "%0, %1, 1, 1, 1, 0, 1") \
+      } else { \
+        SPARRING_ISSUE_HALF(N, "", "k16", "%0, %1, 1, 1, 1, 0, 0") \
+      } \
     } \
-    template <class Element> \
+    template <class Element, bool TransposedB> \
     __device__ __forceinline__ static void held(Sums& d, const uint32_t (&fragment)[4], uint64_t b) { \
       uint64_t a = 0; \
       uint32_t r0 = fragment[0], r1 = fragment[1], r2 = fragment[2], r3 = fragment[3]; \
-      SPARRING_ISSUE_HALF(N, "", "k16", "{%2, %3, %4, %5}, %1, 1, 1, 1, 0") \
+      if constexpr (TransposedB) { \
+        SPARRING_ISSUE_HALF(N, "", "k16", "{%2, %3, %4, %5}, %1, 1, 1, 1, 1") \
+      } else { \
+        SPARRING_ISSUE_HALF(N, "", "k16", "{%2, %3, %4, %5}, %1, 1, 1, 1, 0") \
+      } \
     } \
     template <class Element> \
     __device__ __forceinline__ static void sparse(Sums& d, uint64_t a, uint64_t b, uint32_t codes, bool upper_lanes) { \
@@ -84,7 +92,6 @@ SPARRING_DEFINE_WGMMA(16)
 SPARRING_DEFINE_WGMMA(32)
 SPARRING_DEFINE_WGMMA(64)
 SPARRING_DEFINE_WGMMA(128)
-SPARRING_DEFINE_WGMMA(192)
 SPARRING_DEFINE_WGMMA(256)
 
 // Keeps the compiler from moving work on these registers past this point.

@@ -1,0 +1,107 @@
+"""`sparring.block_sparse_linear`."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparring._blocks_ops import BlockLinear
+from sparring._checks import FLOATS, autocast_linear, check_like, check_tensor
+from sparring._linear import activation_number
+from sparring._linear_ops import NONE
+from sparring._operator import MaybeTensor, is_tracked
+
+
+def block_sparse_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: MaybeTensor = None,
+    *,
+    in_index: MaybeTensor = None,
+    in_scale: MaybeTensor = None,
+    out_index: MaybeTensor = None,
+    out_scale: MaybeTensor = None,
+    activation: str | None = None,
+) -> Tensor:
+    """A linear layer in which each example brings L input blocks, asks for M output blocks, and pays for those alone.
+
+        y[m] = out_scale[m] * activation(bias[out_index[m]] + sum(in_scale[l] * weight[out_index[m], in_index[l]] @ x[l]))
+
+    `weight` is `[out_blocks, in_blocks, out_size, in_size]`. `bias` is `[out_blocks, out_size]`, or
+    `[out_blocks, in_blocks, out_size]` to go inside the sum. With `in_index` `[..., L]`, `x` is `[..., L, in_size]`; with
+    `out_index` `[..., M]`, the result is `[..., M, out_size]`. A side without an index has one block and no slot axis.
+
+    Index -1 is an empty slot. Any other index out of range raises on a CPU, and gives NaN outputs on a GPU.
+    """
+    number = activation_number(activation)
+    check_tensor("weight", weight, FLOATS)
+    if weight.dim() != 4:
+        raise ValueError(f"weight: expected [out_blocks, in_blocks, out_size, in_size], got {tuple(weight.shape)}")
+    x, weight, bias = (autocast_linear(tensor) for tensor in (x, weight, bias))
+    out_blocks, in_blocks, out_size, in_size = weight.shape
+    check_like("x", x, (weight.dtype,), None, "the weight", weight)
+    own_axes = 1 if in_index is None else 2
+    if x.dim() < own_axes or x.shape[-1] != in_size:
+        slots = "" if in_index is None else "slots, "
+        raise ValueError(f"x: expected the shape [..., {slots}{in_size}], got {tuple(x.shape)}")
+    if bias is not None:
+        check_like("bias", bias, (weight.dtype,), None, "the weight", weight)
+        shapes = (out_blocks, out_size), (out_blocks, in_blocks, out_size)
+        if tuple(bias.shape) != shapes[bias.dim() == 3]:
+            raise ValueError(f"bias: expected the shape {shapes[0]} or {shapes[1]}, got {tuple(bias.shape)}")
+    leading = tuple(x.shape[:-own_axes])
+    in_scale = _checked_side("in", in_index, in_scale, in_blocks, leading, weight)
+    out_scale = _checked_side("out", out_index, out_scale, out_blocks, leading, weight)
+    if in_index is not None and in_index.shape[-1] != x.shape[-2]:
+        raise ValueError(f"in_index: expected the shape {tuple(x.shape[:-1])}, got {tuple(in_index.shape)}")
+    return _block_linear(x, weight, bias, in_index, in_scale, out_index, out_scale, number)
+
+
+def _checked_side(side: str, index: Any, scale: Any, blocks: int, leading: tuple[int, ...], weight: Tensor) -> Any:
+    """Returns the scale, in a type that the kernels take."""
+    if index is None:
+        if blocks != 1:
+            raise ValueError(f"{side}_index: expected a tensor, for the weight's {blocks} {side}put blocks, got None")
+        if scale is not None:
+            raise ValueError(f"{side}_scale: expected None, as {side}_index is, got {type(scale).__name__}")
+        return None
+    check_like(f"{side}_index", index, (torch.int32, torch.int64), None, "the weight", weight)
+    if index.dim() == 0 or tuple(index.shape[:-1]) != leading:
+        raise ValueError(
+            f"{side}_index: expected x's leading axes {leading} and one of slots, got {tuple(index.shape)}"
+        )
+    if scale is None:
+        return None
+    dtypes = (weight.dtype,) if weight.dtype == torch.float32 else (weight.dtype, torch.float32)
+    if isinstance(scale, Tensor) and scale.dtype not in dtypes:
+        scale = autocast_linear(scale)
+    check_like(f"{side}_scale", scale, dtypes, index.shape, "the weight", weight)
+    return scale.double() if weight.dtype == torch.float64 else scale
+
+
+# Dynamo must not look inside: whether derivatives are wanted is only known once the transforms around have run.
+@torch.compiler.allow_in_graph
+def _block_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: MaybeTensor,
+    in_index: MaybeTensor,
+    in_scale: MaybeTensor,
+    out_index: MaybeTensor,
+    out_scale: MaybeTensor,
+    activation: int,
+) -> Tensor:
+    if in_index is None:
+        x = x.unsqueeze(-2)
+    leading = x.shape[:-2]
+    sides = [in_index, in_scale, out_index, out_scale]
+    if len(leading) != 1:
+        x = x.reshape(prod(leading), *x.shape[-2:])
+        sides = [None if tensor is None else tensor.reshape(x.shape[0], tensor.shape[-1]) for tensor in sides]
+    needs_sum = (x, weight, bias, in_scale, out_scale) if activation != NONE else (out_scale,)
+    traced = (activation != NONE or out_scale is not None) and is_tracked(*needs_sum)
+    out: Tensor = BlockLinear.call(x, weight, bias, *sides, activation, traced)[0]
+    if len(leading) != 1:
+        out = out.view(*leading, *out.shape[1:])
+    return out.squeeze(-2) if out_index is None else out

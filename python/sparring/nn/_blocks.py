@@ -1,0 +1,74 @@
+"""The gated block-sparse layer."""
+
+import torch
+from torch import Tensor, nn
+
+from sparring._blocks import block_sparse_linear
+from sparring._linear import activation_number
+
+
+class BlockSparseLinear(nn.Module):
+    """`sparring.block_sparse_linear` with its own `weight` and `bias`.
+
+    Each block starts as a `torch.nn.Linear(in_size, out_size)` would. That keeps the outputs' size whatever the number
+    of blocks, if the input scales add up to about 1, as a router's do.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_blocks: int,
+        in_size: int,
+        out_blocks: int,
+        out_size: int,
+        bias: bool = True,
+        activation: str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        activation_number(activation)
+        sizes = {"in_blocks": in_blocks, "in_size": in_size, "out_blocks": out_blocks, "out_size": out_size}
+        for name, size in sizes.items():
+            if size < 0:
+                raise ValueError(f"{name}: expected 0 or more, got {size}")
+        self.in_blocks, self.in_size, self.out_blocks, self.out_size = in_blocks, in_size, out_blocks, out_size
+        self.activation = activation
+        self.weight = nn.Parameter(torch.empty(out_blocks, in_blocks, out_size, in_size, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_blocks, out_size)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.in_size**-0.5 if self.in_size else 0
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        in_index: Tensor | None = None,
+        in_scale: Tensor | None = None,
+        out_index: Tensor | None = None,
+        out_scale: Tensor | None = None,
+    ) -> Tensor:
+        return block_sparse_linear(
+            x,
+            self.weight,
+            self.bias,
+            in_index=in_index,
+            in_scale=in_scale,
+            out_index=out_index,
+            out_scale=out_scale,
+            activation=self.activation,
+        )
+
+    def extra_repr(self) -> str:
+        sizes = ", ".join(
+            f"{name}={getattr(self, name)}" for name in ("in_blocks", "in_size", "out_blocks", "out_size")
+        )
+        return f"{sizes}, bias={self.bias is not None}" + (
+            f", activation={self.activation!r}" if self.activation else ""
+        )

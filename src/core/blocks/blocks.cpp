@@ -1,0 +1,293 @@
+// The public gated layers: checks, empty shapes, and gradients made of the back ends' three kernels.
+#include "sparring/blocks.h"
+
+#include "core/blocks/problems.h"
+#include "core/checks.h"
+
+namespace sparring {
+namespace {
+
+constexpr int64_t kMostIndices = INT32_MAX - 1;
+
+std::string describe_sizes(std::span<const int64_t> sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+std::span<const int64_t> sizes_of(const View& view) { return std::span(view.sizes).first(view.rank); }
+
+// The view's axes that `axes` names, in that order. A negative one is a new axis of size 1.
+View with_axes(const View& view, std::array<int, 4> axes) {
+  std::array<int64_t, 4> sizes{}, strides{};
+  for (int n = 0; n < 4; ++n) {
+    sizes[n] = axes[n] < 0 ? 1 : view.sizes[axes[n]];
+    strides[n] = axes[n] < 0 ? 0 : view.strides[axes[n]];
+  }
+  return {view.data, view.dtype, sizes, strides, view.device};
+}
+
+// The arguments that both passes share.
+class Layer {
+ public:
+  Layer(const View& x_view, const BlockLayer& layer) : arguments{x_view.device}, dtype(x_view.dtype), layer_(layer) {
+    if (x_view.rank != 3) reject("x", "3 axes", std::to_string(x_view.rank));
+    if (!is_float(dtype)) reject("x", "a float type", describe(dtype));
+    if (layer.weight.rank != 4) reject("weight", "4 axes", std::to_string(layer.weight.rank));
+    check_activation(layer.activation);
+    const auto& sizes = layer.weight.sizes;
+    weight = weight_like("weight", layer.weight, false);
+    choices = {x_view.sizes[0], gate("in_index", "in_scale", layer.in, x_view.sizes[0], sizes[1]),
+               gate("out_index", "out_scale", layer.out, x_view.sizes[0], sizes[0])};
+    if (choices.in.slots > 0 && choices.out.slots > kMostIndices / choices.in.slots) {
+      reject("out_index", "fewer than 2^31 pairs of slots for each example", "more");
+    }
+    x = arguments.input("x", x_view, {choices.examples, choices.in.slots, sizes[3]}, {dtype});
+    bias_is_inside = layer.bias && layer.bias->rank == 3;
+    bias = bias_like("bias", layer.bias, false);
+  }
+
+  [[nodiscard]] Shape out_shape() const { return {choices.examples, choices.out.slots, weight.first.rows}; }
+
+  [[nodiscard]] BlockArray weight_like(const char* argument, const std::optional<View>& view, bool written) const {
+    if (!view) return {};
+    check_sizes(argument, *view, sizes_of(layer_.weight));
+    return block_array(argument, *view, written);
+  }
+
+  [[nodiscard]] BlockArray bias_like(const char* argument, const std::optional<View>& view, bool written) const {
+    if (!view) return {};
+    const auto& sizes = layer_.weight.sizes;
+    bias_is_inside ? check_sizes(argument, *view, std::span(sizes).first(3))
+                   : check_sizes(argument, *view, std::array{sizes[0], sizes[2]});
+    return block_array(argument, with_axes(*view, {0, bias_is_inside ? 1 : -1, -1, view->rank - 1}), written);
+  }
+
+  [[nodiscard]] AnyMatrices scale_gradient(const char* argument, const std::optional<View>& view,
+                                           const Gate& side) const {
+    return arguments.output(argument, view, {1, choices.examples, side.slots}, {dtype, compute_dtype(dtype)});
+  }
+
+  Arguments arguments;
+  DType dtype;
+  Choices choices{};
+  AnyMatrices x;
+  BlockArray weight, bias;
+  bool bias_is_inside = false;
+
+ private:
+  static void check_sizes(const char* argument, const View& view, std::span<const int64_t> sizes) {
+    if (std::ranges::equal(sizes_of(view), sizes)) return;
+    reject(argument, "the shape " + describe_sizes(sizes), describe_sizes(sizes_of(view)));
+  }
+
+  [[nodiscard]] BlockArray block_array(const char* argument, const View& view, bool written) const {
+    const auto& [sizes, strides] = std::tie(view.sizes, view.strides);
+    if (sizes[0] < 0) reject(argument, "sizes of 0 or more", describe_sizes(sizes_of(view)));
+    const Shape shape{sizes[0] == 0 ? 0 : sizes[1], sizes[2], sizes[3]};
+    const View row(view.data, view.dtype, std::array{shape.batch, sizes[2], sizes[3]}, std::span(strides).subspan(1, 3),
+                   view.device);
+    const AnyMatrices first = arguments.input(argument, row, shape, {dtype});
+    if (written) {
+      check_writable(argument, first);
+      check_writable(argument, {{sizes[0], 1, at_most<int64_t>(shape.count(), 1)}, strides[0], 1, 1});
+    }
+    return {first.block(0, 0, 0, sizes[2], sizes[3]), sizes[0] == 1 ? 0 : strides[0], first.batch_stride};
+  }
+
+  [[nodiscard]] Gate gate(const char* index_name, const char* scale_name, const BlockChoice& choice, int64_t examples,
+                          int64_t blocks) const {
+    if (!choice.index) {
+      if (blocks != 1) reject(index_name, "an index for " + std::to_string(blocks) + " blocks", "nothing");
+      if (choice.scale) reject(scale_name, "no scale without an index", "one");
+      return {};
+    }
+    if (choice.index->rank != 2) reject(index_name, "2 axes", std::to_string(choice.index->rank));
+    const Shape shape{1, examples, choice.index->sizes[1]};
+    const Gate side{arguments.input(index_name, choice.index, shape, {DType::int32, DType::int64}),
+                    arguments.input(scale_name, choice.scale, shape, {dtype, compute_dtype(dtype)}), shape.columns,
+                    blocks};
+    if (arguments.device.kind == Device::Kind::cpu) check_range(index_name, side);
+    return side;
+  }
+
+  static void check_range(const char* argument, const Gate& side) {
+    for (int64_t example = 0; example < side.index.rows; ++example) {
+      for (int64_t slot = 0; slot < side.slots; ++slot) {
+        if (side.block_at(example, slot) != kBadSlot) continue;
+        reject(argument, "-1 or a block below " + std::to_string(side.blocks),
+               std::to_string(side.index_at(example, slot)) + " in example " + std::to_string(example) + ", slot " +
+                   std::to_string(slot));
+      }
+    }
+  }
+
+  const BlockLayer& layer_;
+};
+
+bool slots_merge(const Layout& slots) {
+  return slots.count() == 0 || slots.batch == 1 || slots.rows == 1 ||
+         slots.batch_stride == slots.rows * slots.row_stride;
+}
+
+AnyMatrices merged(const AnyMatrices& slots) {
+  const int64_t pitch = slots.rows == 1 ? slots.batch_stride : slots.row_stride;
+  return {{{1, slots.batch * slots.rows, slots.columns}, 0, pitch, slots.column_stride}, slots.data, slots.dtype};
+}
+
+// [examples, slots, size] as a matrix with a row for each slot.
+Held<AnyMatrices> slot_rows(const Call& call, const AnyMatrices& slots) {
+  if (slots_merge(slots)) return merged(slots);
+  const Held<AnyMatrices> copy = call.scratch(slots.dtype, slots.shape());
+  call.backend.copy(call, slots, copy);
+  return {merged(copy), copy.memory};
+}
+
+// The same for a result, which `finish` puts in place.
+class SlotResult {
+ public:
+  SlotResult(const Call& call, const AnyMatrices& target)
+      : call_(call),
+        target_(target),
+        written_(slots_merge(target) ? Held<AnyMatrices>(target) : call.scratch(target.dtype, target.shape())) {}
+
+  [[nodiscard]] AnyMatrices rows() const { return merged(written_); }
+  void finish() const {
+    if (written_.memory) call_.backend.copy(call_, written_, target_);
+  }
+
+ private:
+  const Call& call_;
+  AnyMatrices target_;
+  Held<AnyMatrices> written_;
+};
+
+void multiply(const Call& call, const BlockProduct& product) {
+  if (product.out.count() > 0) call.backend.blocks().multiply(call, product);
+}
+
+// The matrices of one output block.
+AnyMatrices row_of_blocks(const BlockArray& array, const Choices& choices, int64_t out) {
+  AnyMatrices row = array.at(out, 0);
+  row.batch = choices.in.blocks;
+  row.batch_stride = array.in_stride;
+  return row;
+}
+
+void outer(const Call& call, const Choices& choices, const AnyMatrices& grad, const AnyMatrices& x,
+           const BlockArray& result) {
+  if (!result || choices.groups() * result.first.count() == 0) return;
+  if (!result.first.runs_along_rows()) return outer(call, choices.transposed(), x, grad, result.transposed());
+  if (choices.triples() == 0) {
+    for (int64_t out = 0; out < choices.out.blocks; ++out)
+      call.backend.fill(call, row_of_blocks(result, choices, out), 0);
+    return;
+  }
+  const int64_t length = at_least<int64_t>(kMostTriples / (choices.in.slots * choices.out.slots), 1);
+  Held<AnyMatrices> wide;
+  BlockArray total = result;
+  if (choices.examples > length && is_half(x.dtype)) {
+    wide = call.scratch(DType::float32, {choices.groups(), grad.columns, x.columns});
+    total = {wide.block(0, 0, 0, wide.rows, wide.columns), choices.in.blocks * wide.batch_stride, wide.batch_stride};
+  }
+  for (int64_t first = 0; first < choices.examples; first += length) {
+    const Choices part = choices.of(first, at_most(length, choices.examples - first));
+    call.backend.blocks().outer(
+        call, {part, grad.block(0, first * part.out.slots, 0, part.pairs(), grad.columns),
+               x.block(0, first * part.in.slots, 0, part.examples * part.in.slots, x.columns), total, first > 0});
+  }
+  for (int64_t out = 0; wide && out < choices.out.blocks; ++out) {
+    call.backend.copy(call, row_of_blocks(total, choices, out), row_of_blocks(result, choices, out));
+  }
+}
+
+// A bias is the weight of an input that is always 1.
+BlockArray as_weight(BlockArray bias) {
+  bias.first = bias.first.transposed();
+  return bias;
+}
+
+void bias_gradient(const Call& call, const Layer& layer, const AnyMatrices& inner, const BlockArray& result) {
+  if (!result) return;
+  const Choices choices{layer.choices.examples, layer.bias_is_inside ? layer.choices.in : Gate{}, layer.choices.out};
+  Held<AnyMatrices> ones = call.scratch(layer.dtype, {1, 1, 1});
+  call.backend.fill(call, ones, 1);
+  ones.rows = choices.examples * choices.in.slots;
+  ones.row_stride = 0;
+  outer(call, choices, inner, ones, as_weight(result));
+}
+
+// The transposed layer gives x's gradient, and its result before the scale gives the scale's.
+void input_gradients(const Call& call, const Layer& layer, const AnyMatrices& x, const AnyMatrices& inner,
+                     const AnyMatrices& to_x, const AnyMatrices& to_scale) {
+  const Choices back = layer.choices.transposed();
+  const SlotResult result(call, to_x);
+  if (!to_scale || to_scale.count() == 0) {
+    multiply(call, {back, inner, layer.weight.transposed(), result.rows()});
+    return result.finish();
+  }
+  Choices unscaled = back;
+  unscaled.out.scale = {};
+  const Held<AnyMatrices> before = call.scratch(layer.dtype, x.shape());
+  multiply(call, to_x ? BlockProduct{back, inner, layer.weight.transposed(), result.rows(), before}
+                      : BlockProduct{unscaled, inner, layer.weight.transposed(), before});
+  result.finish();
+  Held<AnyMatrices> of_bias;
+  if (layer.bias_is_inside && layer.bias) {
+    of_bias = call.scratch(compute_dtype(layer.dtype), {1, x.rows, 1});
+    multiply(call, {unscaled, inner, as_weight(layer.bias).transposed(), of_bias});
+  }
+  call.backend.blocks().slot_gradients(call, {layer.choices.in, Activation::none, before, x, {}, of_bias, to_scale});
+}
+
+}  // namespace
+
+void block_linear(const Context& context, const View& x, const BlockLayer& layer_views, const View& out_view,
+                  const std::optional<View>& pre_activation) {
+  const Layer layer(x, layer_views);
+  const AnyMatrices out = layer.arguments.output("out", out_view, layer.out_shape(), {layer.dtype});
+  const AnyMatrices before = layer.arguments.output("pre_activation", pre_activation, out.shape(), {layer.dtype});
+  if (out.count() == 0) return;
+  if (layer.x.count() > 0 && (out.data == x.data || before.data == x.data)) reject("out", "memory of its own", "x's");
+  const Call call(context, x.device, 0);
+  const SlotResult results[] = {{call, out}, {call, before}};
+  multiply(call, {layer.choices, slot_rows(call, layer.x), layer.weight, results[0].rows(), results[1].rows(),
+                  layer.bias, layer.bias_is_inside, layer_views.activation});
+  for (const SlotResult& result : results) result.finish();
+}
+
+void block_linear_backward(const Context& context, const View& x_view, const BlockLayer& layer_views,
+                           const std::optional<View>& pre_activation, const View& grad_out,
+                           const BlockGradients& gradients) {
+  const Layer layer(x_view, layer_views);
+  const Choices& choices = layer.choices;
+  const Activation activation = layer_views.activation;
+  const bool needs_z = activation != Activation::none || gradients.out_scale;
+  if (needs_z && !pre_activation) reject("pre_activation", "an array", "nothing");
+  if ((gradients.weight || gradients.bias) && choices.groups() > kMostIndices) {
+    reject("weight", "fewer than 2^31 blocks, for its gradient", std::to_string(choices.groups()));
+  }
+  const AnyMatrices z = layer.arguments.input("pre_activation", pre_activation, layer.out_shape(), {layer.dtype});
+  const AnyMatrices grad = layer.arguments.input("grad_out", grad_out, layer.out_shape(), {layer.dtype});
+  const AnyMatrices to_x = layer.arguments.output("gradients.x", gradients.x, layer.x.shape(), {layer.dtype});
+  const BlockArray to_weight = layer.weight_like("gradients.weight", gradients.weight, true);
+  const BlockArray to_bias = layer.bias_like("gradients.bias", gradients.bias, true);
+  const AnyMatrices to_in_scale = layer.scale_gradient("gradients.in_scale", gradients.in_scale, choices.in);
+  const AnyMatrices to_out_scale = layer.scale_gradient("gradients.out_scale", gradients.out_scale, choices.out);
+
+  const Call call(context, x_view.device, 0);
+  const Held<AnyMatrices> x = slot_rows(call, layer.x);
+  Held<AnyMatrices> inner = slot_rows(call, grad);
+  if (needs_z && choices.pairs() > 0) {
+    const Held<AnyMatrices> through =
+        activation == Activation::none ? Held<AnyMatrices>() : call.scratch(layer.dtype, inner.shape());
+    call.backend.blocks().slot_gradients(
+        call, {choices.out, activation, slot_rows(call, z), inner, through, {}, to_out_scale});
+    if (activation != Activation::none) inner = through;
+  }
+  input_gradients(call, layer, x, inner, to_x, to_in_scale);
+  outer(call, choices, inner, x, to_weight);
+  bias_gradient(call, layer, inner, to_bias);
+}
+
+}  // namespace sparring

@@ -1,0 +1,75 @@
+// Sorts triples into groups, and packs rows that lie anywhere.
+#pragma once
+
+#include <bit>
+
+#include "core/blocks/problems.h"
+#include "cpu/nest.h"
+#include "cpu/widen.h"
+
+namespace sparring::SPARRING_ISA::blocks {
+
+void multiply(const Call& call, const BlockProduct& problem);
+void outer(const Call& call, const BlockOuter& problem);
+
+struct Entry {
+  int64_t group;
+  unsigned triple;
+};
+
+// The triples that use a block, by group and then by number. They are the first row's columns.
+inline Held<Matrices<Entry>> sort_triples(const Call& call, const Choices& choices) {
+  constexpr int kDigitBits = 10;
+  Held<Matrices<Entry>> sorted = call.scratch<Entry>({1, 2, at_least<int64_t>(choices.triples(), 1)});
+  Entry* spare = &sorted(0, 1, 0);
+  sorted.columns = 0;
+  for (unsigned triple = 0; triple < choices.triples(); ++triple) {
+    const int64_t group = choices.group_of(triple);
+    if (group < choices.groups()) sorted.data[sorted.columns++] = {group, triple};
+  }
+  for (int shift = 0; shift < 63 && (choices.groups() - 1) >> shift > 0; shift += kDigitBits) {
+    const auto digit = [shift](const Entry& entry) { return entry.group >> shift & ((1 << kDigitBits) - 1); };
+    const std::span entries(sorted.data, sorted.columns);
+    unsigned starts[(1 << kDigitBits) + 1] = {};
+    for (const Entry& entry : entries) ++starts[digit(entry) + 1];
+    for (int n = 1; n < 1 << kDigitBits; ++n) starts[n] += starts[n - 1];
+    for (const Entry& entry : entries) spare[starts[digit(entry)]++] = entry;
+    std::swap(sorted.data, spare);
+  }
+  return sorted;
+}
+
+// Calls visit(vector, row, column) on vectors that cover a matrix whose rows, or if Transposed whose columns, are
+// `count` lines of `length`. read(line, position, lanes) loads a vector of one.
+template <class T, bool Transposed, class Read, class Visit>
+SPARRING_INLINE void for_each_line_vector(int64_t count, int64_t length, const Read& read, const Visit& visit) {
+  for (int64_t line = 0; line < count; line += Transposed ? kLanes<T> : 1) {
+    for (int64_t position = 0; position < length; position += kLanes<T>) {
+      const int lanes = lanes_at<T>(position, length);
+      if constexpr (Transposed) {
+        Vec<T> square[kLanes<T>];
+        for (int n = 0; n < kLanes<T>; ++n) square[n] = line + n < count ? read(line + n, position, lanes) : Vec<T>{};
+        transpose<T>(square);
+        for (int n = 0; n < lanes; ++n) visit(square[n], position + n, line);
+      } else {
+        visit(read(line, position, lanes), line, position);
+      }
+    }
+  }
+}
+
+template <class T>
+auto into_packed_x(const Workspace<T>& work) {
+  return [packed = work.packed_x](Vec<T> values, int64_t row, int64_t k) {
+    store(packed + row * kPackedPitch<T> + k, values);
+  };
+}
+
+template <class T>
+auto into_packed_y(const Workspace<T>& work, int depth) {
+  return [packed = work.packed_y, depth](Vec<T> values, int64_t k, int64_t column) {
+    store(packed_y_slot(packed, depth, k, column), values);
+  };
+}
+
+}  // namespace sparring::SPARRING_ISA::blocks

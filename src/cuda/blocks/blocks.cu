@@ -1,0 +1,86 @@
+// Chooses the kernels of a gated layer.
+#include <cstdlib>
+
+#include "cuda/blocks/kernels.cuh"
+#include "cuda/kernels.h"
+#include "cuda/linear/kernels.h"
+
+namespace sparring::cuda::blocks {
+namespace {
+
+// `rows`, or a copy with whole pieces and with zeros beyond its last column.
+Held<AnyMatrices> in_whole_pieces(const Call& call, AnyMatrices rows) {
+  if (rows.count() == 0 || has_whole_pieces(rows)) return rows;
+  const int64_t count = rows.rows;
+  if (rows.row_stride == 0) rows.rows = 1;
+  Held<AnyMatrices> copy = linear::expanded(call, AnyWeight::masked(rows));
+  if (rows.row_stride == 0) copy.row_stride = 0;
+  copy.rows = count;
+  return copy;
+}
+
+void multiply_grouped(const Call& call, const BlockProduct& problem, Method method) {
+  if (method == Method::plain_tiles) return multiply_plain(call, problem);
+  if constexpr (SPARRING_HOPPER) {
+    if (gpu(call).runs_hopper_kernels) return multiply_hopper(call, problem, method);
+  }
+  multiply_portable(call, problem);
+}
+
+void multiply_chunk(const Call& call, BlockProduct problem, Method method) {
+  const Choices& choices = problem.choices;
+  const bool streams = method == Method::stream || method == Method::sorted_stream;
+  const bool needs_pieces = streams ? has_whole_pieces(problem.weight) : method != Method::plain_tiles;
+  const Held<AnyMatrices> x = needs_pieces ? in_whole_pieces(call, problem.x) : Held<AnyMatrices>(problem.x);
+  problem.x = x;
+  if (method == Method::stream) return stream_blocks(call, problem, nullptr);
+  if (streams) return stream_blocks(call, problem, sort_triples(call, {choices.examples, {}, choices.out}).triples);
+  if (choices.in.slots == 1) {
+    multiply_grouped(call, problem, method);
+    return finish_outputs(call, problem, {});
+  }
+  const auto sums = call.scratch(compute_dtype(x.dtype), {1, choices.triples(), problem.out.columns});
+  multiply_grouped(call, {choices, x, problem.weight, sums}, method);
+  finish_outputs(call, problem, sums);
+}
+
+void multiply(const Call& call, const BlockProduct& problem) {
+  constexpr int64_t kRoutingBytes = 48;
+  const auto& [examples, in, out] = problem.choices;
+  const auto size = static_cast<int>(size_of(problem.x.dtype));
+  const Problem shape{examples,
+                      in.slots,
+                      out.slots,
+                      in.blocks,
+                      out.blocks,
+                      problem.x.columns,
+                      problem.out.columns,
+                      size,
+                      !problem.weight.first.runs_along_rows(),
+                      has_whole_pieces(problem.weight)};
+  Method method = choose_method(shape, gpu(call).multiprocessors);
+  if (const char* forced = getenv("TUNE_METHOD"); forced && *forced) method = static_cast<Method>(atoi(forced));
+  const bool has_sums = in.slots > 1 && method != Method::stream && method != Method::sorted_stream;
+  problem.in_chunks(has_sums ? kRoutingBytes + problem.out.columns * at_least(size, 4)
+                             : ceil_div(kRoutingBytes, at_least<int64_t>(in.slots, 1)),
+                    [&](const BlockProduct& chunk) { multiply_chunk(call, chunk, method); });
+}
+
+void outer(const Call& call, const BlockOuter& problem) {
+  if (!is_half(problem.x.dtype)) return outer_plain(call, problem);
+  const Held<AnyMatrices> grad = in_whole_pieces(call, problem.grad);
+  const Held<AnyMatrices> x = in_whole_pieces(call, problem.x);
+  const BlockOuter aligned{problem.choices, grad, x, problem.result, problem.accumulates};
+  if constexpr (SPARRING_HOPPER) {
+    if (gpu(call).runs_hopper_kernels) return outer_hopper(call, aligned);
+  }
+  outer_portable(call, aligned);
+}
+
+}  // namespace
+}  // namespace sparring::cuda::blocks
+
+const sparring::BlockKernels& sparring::cuda::block_kernels() {
+  static constexpr BlockKernels kKernels{blocks::multiply, blocks::outer, blocks::slot_gradients};
+  return kKernels;
+}

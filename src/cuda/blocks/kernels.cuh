@@ -1,0 +1,116 @@
+// The parts of the CUDA gated layers.
+#pragma once
+
+#include "cuda/blocks/routing.cuh"
+
+namespace sparring::cuda::blocks {
+
+template <class Element>
+using ComputeOf = std::conditional_t<std::is_same_v<Element, double>, double, float>;
+
+// Whether lines are contiguous, and made of whole pieces of 16 bytes on 16-byte boundaries.
+SPARRING_INLINE bool has_whole_pieces(const AnyMatrices& matrix) {
+  const int64_t size = size_of(matrix.dtype);
+  const int64_t bytes = (matrix.rows == 1 ? 0 : matrix.row_stride * size) | matrix.columns * size;
+  return matrix.column_stride == 1 && (bytes | reinterpret_cast<intptr_t>(matrix.data)) % 16 == 0;
+}
+
+// The blocks, or their transposes, whichever run along their rows.
+inline AnyMatrices lines_of(const BlockArray& blocks) {
+  return blocks.first.runs_along_rows() ? blocks.first : blocks.first.transposed();
+}
+
+inline bool has_whole_pieces(const BlockArray& blocks) {
+  return has_whole_pieces(lines_of(blocks)) &&
+         (blocks.out_stride | blocks.in_stride) * size_of(blocks.first.dtype) % 16 == 0;
+}
+
+// What becomes of the sums of members of one group. The bias is a row, and the two results have one dtype.
+struct RowFinish {
+  AnyMatrices out;
+  AnyMatrices pre_activation{};
+  AnyMatrices bias{};
+  bool bias_is_inside = false;
+  Activation activation = Activation::none;
+  bool accumulates = false;
+
+  __device__ __forceinline__ static RowFinish of(const BlockProduct& problem, int group) {
+    const auto across = static_cast<unsigned>(problem.choices.in.blocks);
+    return {problem.out, problem.pre_activation, problem.bias.at(group / across, group % across),
+            problem.bias_is_inside, problem.activation};
+  }
+  __device__ __forceinline__ static RowFinish of(const BlockOuter& problem, const AnyMatrices& parts,
+                                                 const Segment& segment) {
+    return {.out = Segments::target(problem, parts, segment), .accumulates = problem.accumulates && segment.part < 0};
+  }
+
+  template <class T>
+  __device__ __forceinline__ void apply(const Member<T>& member, int64_t column, T sum) const {
+    T z = member.in_scale * sum;
+    if (bias) z += (bias_is_inside ? member.in_scale : T{1}) * bias.load<T>(0, 0, column);
+    if (accumulates) z += out.load<T>(0, member.target, column);
+    if (pre_activation) pre_activation.store(0, member.target, column, z);
+    out.store(0, member.target, column, member.out_scale * activate<ScalarMath<T>>(activation, z));
+  }
+};
+
+// What becomes of one output slot's sum over its input slots.
+template <class T>
+class OutputFinish {
+ public:
+  __device__ __forceinline__ OutputFinish(const BlockProduct& problem, unsigned pair)
+      : example(pair / static_cast<unsigned>(problem.choices.out.slots)),
+        block(problem.choices.out.block_at(example, pair - example * problem.choices.out.slots)),
+        problem_(problem),
+        pair_(pair),
+        scale_(problem.choices.out.scale.load<T>(0, example, pair - example * problem.choices.out.slots)) {}
+
+  // `sum` is NaN if an input slot was bad.
+  __device__ __forceinline__ void apply(int64_t column, T sum) const {
+    const Gate& in = problem_.choices.in;
+    if (block < 0) {
+      sum = block == kBadSlot ? kNaN<T> : 0;
+    } else if (problem_.bias && !problem_.bias_is_inside) {
+      sum += problem_.bias.at(block, 0).template load<T>(0, 0, column);
+    } else if (problem_.bias) {
+#pragma unroll 1
+      for (int slot = 0; slot < in.slots; ++slot) {
+        const int64_t in_block = in.block_at(example, slot);
+        if (in_block < 0) continue;
+        sum += in.scale.load<T>(0, example, slot) * problem_.bias.at(block, in_block).template load<T>(0, 0, column);
+      }
+    }
+    if (problem_.pre_activation) problem_.pre_activation.store(0, pair_, column, sum);
+    problem_.out.store(0, pair_, column, block < 0 ? sum : scale_ * activate<ScalarMath<T>>(problem_.activation, sum));
+  }
+
+  const unsigned example;
+  const int64_t block;
+
+ private:
+  const BlockProduct& problem_;
+  unsigned pair_;
+  T scale_;
+};
+
+// `order` lists the output slots, or is null. If the weight has whole pieces, so has x.
+void stream_blocks(const Call& call, const BlockProduct& problem, const int* order);
+
+// The grouped products write the members' targets alone. With several input slots, that is a row for each triple.
+void multiply_plain(const Call& call, const BlockProduct& problem);
+void outer_plain(const Call& call, const BlockOuter& problem);
+
+// Tensor cores, for half types. x and `grad` have whole pieces, with zeros beyond their last columns.
+void multiply_portable(const Call& call, const BlockProduct& problem);
+void outer_portable(const Call& call, const BlockOuter& problem);
+void multiply_hopper(const Call& call, const BlockProduct& problem, Method method);
+void outer_hopper(const Call& call, const BlockOuter& problem);
+
+// Finishes each output from the rows of its triples. Without `sums`, there is one input slot, and this finishes the
+// outputs whose triple used no block.
+void finish_outputs(const Call& call, const BlockProduct& problem, const AnyMatrices& sums);
+// Finishes the groups that had several segments.
+void add_parts(const Call& call, const BlockOuter& problem, const Segments& segments, const AnyMatrices& parts);
+void slot_gradients(const Call& call, const SlotGradients& problem);
+
+}  // namespace sparring::cuda::blocks

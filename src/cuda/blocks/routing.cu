@@ -1,0 +1,172 @@
+#include <cub/block/block_scan.cuh>
+#include <cub/device/device_radix_sort.cuh>
+
+#include "cuda/blocks/routing.cuh"
+#include "cuda/for_each.cuh"
+
+namespace sparring::cuda::blocks {
+namespace {
+
+constexpr int kRankLanes = 8;
+constexpr int kBandTiles = 12;
+
+// A triple's place is the number of those that come before it, which a few lanes count.
+__global__ void __launch_bounds__(kThreads)
+    rank_kernel(const __grid_constant__ Choices choices, int* sorted_keys, int* triples, int* zero) {
+  __shared__ int keys[kMostRanked];
+  await_earlier_kernels();
+  const auto count = static_cast<int>(choices.triples());
+#pragma unroll 4
+  for (int triple = threadIdx.x; triple < count; triple += kThreads)
+    keys[triple] = static_cast<int>(choices.group_of(triple));
+  __syncthreads();
+  const int own = static_cast<int>(global_thread() / kRankLanes);
+  const int key = keys[min(own, count - 1)];
+  int place = 0;
+#pragma unroll 8
+  for (int other = threadIdx.x % kRankLanes; other < count; other += kRankLanes)
+    place += keys[other] < key + (other < own);
+  for (int distance = 1; distance < kRankLanes; distance *= 2) place += __shfl_xor_sync(kWholeWarp, place, distance);
+  if (own >= count || threadIdx.x % kRankLanes != 0) return;
+  sorted_keys[place] = key;
+  triples[place] = own;
+  if (own == 0) *zero = 0;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    key_kernel(const __grid_constant__ Choices choices, int* keys, int* triples, int* zero) {
+  await_earlier_kernels();
+  const int64_t triple = global_thread();
+  if (triple >= choices.triples()) return;
+  keys[triple] = static_cast<int>(choices.group_of(triple));
+  triples[triple] = static_cast<int>(triple);
+  if (triple == 0) *zero = 0;
+}
+
+// Where a group starts. Each round of the search has several loads in flight.
+__device__ __forceinline__ int start_of(const int* keys, int count, int group) {
+  constexpr int kWays = 8;
+  int first = 0;
+  while (count > 0) {
+    const int step = count / kWays + 1;
+    int below = 0;
+#pragma unroll
+    for (int n = 1; n < kWays; ++n) below += n * step <= count && keys[first + n * step - 1] < group;
+    first += below * step;
+    count = min(step - 1, count - below * step);
+  }
+  return first;
+}
+
+// A block lists the tiles of some groups, or describes some members. The order of the list changes no result.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    list_tiles_kernel(const __grid_constant__ Choices choices, const int* keys, const int* triples, int* tile_count,
+                      Band* bands, Member<T>* members, int tile_members, int listing_blocks) {
+  using Scan = cub::BlockScan<int, kThreads>;
+  __shared__ Scan::TempStorage scan;
+  __shared__ int starts[kThreads];
+  __shared__ int first_tile;
+  await_earlier_kernels();
+  const auto count = static_cast<int>(choices.triples());
+  if (blockIdx.x >= listing_blocks) {
+    const int64_t place = global_thread() - int64_t{listing_blocks} * kThreads;
+    if (place >= count) return;
+    Member<T> member = choices.member_of<T>(triples[place]);
+    members[place] = choices.in.slots == 1 ? member : Member<T>{member.source, triples[place], 1, 1};
+    return;
+  }
+  const int group = blockIdx.x * (kThreads - 1) + threadIdx.x;
+  const int begin = starts[threadIdx.x] = start_of(keys, count, min(group, static_cast<int>(choices.groups())));
+  __syncthreads();
+  const int size = threadIdx.x + 1 < kThreads ? starts[threadIdx.x + 1] - begin : 0;
+  const int tiles = ceil_div(size, tile_members);
+  int earlier, total;
+  Scan(scan).ExclusiveSum(tiles, earlier, total);
+  if (threadIdx.x == 0) first_tile = atomicAdd(tile_count, total);
+  __syncthreads();
+  if (tiles == 0) return;
+  earlier += first_tile;
+  const int height = ceil_div(tiles, ceil_div(tiles, kBandTiles));
+  for (int top = 0; top < tiles; top += height) {
+    const Band band{group, begin + top * tile_members, min(height * tile_members, size - top * tile_members),
+                    earlier + top};
+    for (int tile = top; tile < min(top + height, tiles); ++tile) bands[earlier + tile] = band;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) list_groups_kernel(const __grid_constant__ Choices choices, const int* keys,
+                                                               const int* triples, int* starts, Member<T>* members) {
+  await_earlier_kernels();
+  const int64_t own = global_thread();
+  if (own < choices.triples()) {
+    Member<T> member = choices.member_of<T>(triples[own]);
+    member.in_scale *= member.out_scale;
+    members[own] = member;
+  }
+  if (own <= choices.groups()) starts[own] = start_of(keys, static_cast<int>(choices.triples()), static_cast<int>(own));
+}
+
+}  // namespace
+
+SortedTriples sort_triples(const Call& call, const Choices& choices) {
+  const auto count = static_cast<int>(choices.triples());
+  const int64_t pitch = round_up<int64_t>(count, 64);
+  const Held<Matrices<int>> arrays = call.scratch<int>({1, 1, 4 * pitch + 1});
+  cub::DoubleBuffer<unsigned> keys(reinterpret_cast<unsigned*>(arrays.data),
+                                   reinterpret_cast<unsigned*>(arrays.data + pitch));
+  cub::DoubleBuffer<int> triples(arrays.data + 2 * pitch, arrays.data + 3 * pitch);
+  int* const zero = arrays.data + 4 * pitch;
+  if (count <= kMostRanked) {
+    launch<rank_kernel>(call, early(call, {ceil_div(count * kRankLanes, kThreads)}), choices, arrays.data,
+                        triples.Current(), zero);
+  } else {
+    launch<key_kernel>(call, early(call, {ceil_div<int64_t>(count, kThreads)}), choices, arrays.data, triples.Current(),
+                       zero);
+    const auto bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(choices.groups())));
+    size_t bytes = 0;
+    const auto sort = [&](void* workspace) {
+      check(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, triples, count, 0, bits, stream_of(call)), "sort");
+    };
+    sort(nullptr);
+    sort(call.allocate(static_cast<int64_t>(bytes)).get());
+  }
+  return {arrays.memory, reinterpret_cast<const int*>(keys.Current()), triples.Current(), zero};
+}
+
+template <class T>
+ProductRoutes<T> route_product(const Call& call, const BlockProduct& problem, TileSize size) {
+  const Choices& choices = problem.choices;
+  const SortedTriples sorted = sort_triples(call, choices);
+  const int64_t most_tiles = choices.triples() / size.members + std::min(choices.triples(), choices.groups());
+  const auto lists = call.allocate(most_tiles * int64_t{sizeof(Band)} + choices.triples() * int64_t{sizeof(Member<T>)});
+  auto* const bands = static_cast<Band*>(lists.get());
+  auto* const members = reinterpret_cast<Member<T>*>(bands + most_tiles);
+  const auto listing_blocks = static_cast<int>(ceil_div(choices.groups(), kThreads - 1));
+  launch<list_tiles_kernel<T>>(call, early(call, {listing_blocks + ceil_div(choices.triples(), kThreads)}), choices,
+                               sorted.keys, sorted.triples, sorted.zero, bands, members, size.members, listing_blocks);
+  const auto across = static_cast<unsigned>(ceil_div(problem.out.columns, size.columns));
+  return {{sorted.memory, lists}, members, {bands, sorted.zero, size, across}, most_tiles * across};
+}
+
+template <class T>
+OuterRoutes<T> route_outer(const Call& call, const BlockOuter& problem, TileSize size, int tiles_at_once) {
+  const Choices& choices = problem.choices;
+  const SortedTriples sorted = sort_triples(call, choices);
+  const auto lists = call.allocate(choices.triples() * int64_t{sizeof(Member<T>)} + (choices.groups() + 1) * 4);
+  auto* const members = static_cast<Member<T>*>(lists.get());
+  auto* const starts = reinterpret_cast<int*>(members + choices.triples());
+  const int64_t threads = std::max(choices.triples(), choices.groups() + 1);
+  launch<list_groups_kernel<T>>(call, early(call, {ceil_div(threads, kThreads)}), choices, sorted.keys, sorted.triples,
+                                starts, members);
+  const int64_t tiles = ceil_div(problem.grad.columns, size.members) * ceil_div(problem.x.columns, size.columns);
+  return {{sorted.memory, lists}, members, Segments::of(choices, sorted.keys, starts, tiles, 2 * tiles_at_once)};
+}
+
+template ProductRoutes<float> route_product(const Call&, const BlockProduct&, TileSize);
+template ProductRoutes<double> route_product(const Call&, const BlockProduct&, TileSize);
+template OuterRoutes<float> route_outer(const Call&, const BlockOuter&, TileSize, int);
+template OuterRoutes<double> route_outer(const Call&, const BlockOuter&, TileSize, int);
+
+}  // namespace sparring::cuda::blocks

@@ -1,0 +1,102 @@
+// Groups triples by weight block, on the device.
+#pragma once
+
+#include "core/blocks/segments.h"
+#include "cuda/blocks/plan.h"
+#include "cuda/runtime.cuh"
+
+namespace sparring::cuda::blocks {
+
+// For the kernels that begin with `await_earlier_kernels`.
+inline Grid early(const Call& call, Grid grid) {
+  grid.starts_early = gpu(call).runs_hopper_kernels;
+  return grid;
+}
+
+// The triples by group, and then by number. Those that use no block come last.
+struct SortedTriples {
+  std::shared_ptr<void> memory;
+  const int* keys;
+  const int* triples;
+  int* zero;  // a counter, for the next kernel
+};
+
+SortedTriples sort_triples(const Call& call, const Choices& choices);
+
+// Up to a few tiles of one group's members. They go through the block's columns together, and so share it in L2. The
+// list has a copy for each tile, and `first_tile` is where those start.
+struct alignas(16) Band {
+  int group, begin, count, first_tile;
+};
+
+// The members from `begin`, against a block's outputs from `left`.
+struct GroupTile {
+  int group, begin, count, left;
+};
+
+struct TileList {
+  const Band* bands;
+  const int* tiles;
+  TileSize size;
+  unsigned across;
+
+  [[nodiscard]] __device__ __forceinline__ unsigned count() const { return *tiles * across; }
+  __device__ __forceinline__ GroupTile operator[](unsigned item) const {
+    const Band band = bands[item / across];
+    const unsigned within = item - band.first_tile * across;
+    const unsigned height = ceil_div(band.count, size.members);
+    const int first = within % height * size.members;
+    return {band.group, band.begin + first, min(size.members, band.count - first),
+            static_cast<int>(within / height) * size.columns};
+  }
+};
+
+template <class T>
+struct ProductRoutes {
+  std::shared_ptr<void> memory[2];
+  const Member<T>* members;
+  TileList tiles;
+  int64_t most_tiles;
+};
+
+// With several input slots, a member's target is its triple and its scales are 1.
+template <class T>
+ProductRoutes<T> route_product(const Call& call, const BlockProduct& problem, TileSize size);
+
+template <class T>
+struct OuterRoutes {
+  std::shared_ptr<void> memory[2];
+  const Member<T>* members;  // `in_scale` is the product of the two
+  Segments segments;
+};
+
+template <class T>
+OuterRoutes<T> route_outer(const Call& call, const BlockOuter& problem, TileSize size, int tiles_at_once);
+
+// A tile of a segment's sum.
+struct OuterTile {
+  Segment segment;
+  int top, left;
+};
+
+struct OuterTiles {
+  Segments segments;
+  TileSize size;
+  int down, across;
+
+  OuterTiles(const BlockOuter& problem, const Segments& segments, TileSize size)
+      : segments(segments),
+        size(size),
+        down(ceil_div(problem.grad.columns, size.members)),
+        across(ceil_div(problem.x.columns, size.columns)) {}
+
+  [[nodiscard]] SPARRING_INLINE int64_t count() const { return segments.count() * down * across; }
+  __device__ __forceinline__ OuterTile operator[](int64_t item) const {
+    const int64_t index = item / (down * across);
+    const auto within = static_cast<unsigned>(item - index * (down * across));
+    return {segments[index], static_cast<int>(within / across) * size.members,
+            static_cast<int>(within % across) * size.columns};
+  }
+};
+
+}  // namespace sparring::cuda::blocks

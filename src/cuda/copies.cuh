@@ -1,0 +1,43 @@
+// Copies from global to shared memory that do not hold up the thread that starts them.
+#pragma once
+
+#include "cuda/runtime.cuh"
+
+namespace sparring::cuda {
+
+__device__ __forceinline__ void store_piece(unsigned target, uint4 piece) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(piece.x), "r"(piece.y), "r"(piece.z),
+               "r"(piece.w)
+               : "memory");
+}
+
+// Copies 16 bytes if `wanted`, and otherwise writes zeros. The address is valid either way.
+__device__ __forceinline__ void copy_or_clear(unsigned target, const void* source, bool wanted) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// Reads up to 16 `bytes`, and fills the rest of the 16 with zeros. compute-sanitizer takes every cp.async for a read of
+// all 16, so a short piece that may end its array goes byte by byte.
+__device__ __forceinline__ void copy_piece(unsigned target, const void* source, int bytes, bool may_end_array) {
+  if (bytes == 16 || (bytes > 0 && !may_end_array)) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+                 : "memory");
+    return;
+  }
+  store_piece(target, {});
+#pragma unroll 1
+  for (int n = 0; n < bytes; ++n) {
+    static_cast<char*>(__cvta_shared_to_generic(target))[n] = static_cast<const char*>(source)[n];
+  }
+}
+
+// One arrival on an mbarrier, which counts once this thread's copies and stores so far have landed.
+__device__ __forceinline__ void arrive_after_copies(unsigned barrier) {
+  asm volatile(
+      "{ .reg .b64 state; cp.async.mbarrier.arrive.shared.b64 [%0]; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+          barrier)
+      : "memory");
+}
+
+}  // namespace sparring::cuda
