@@ -8,7 +8,7 @@ SPARRING_TESTS := OFF
 BUILD := build/main
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-NATIVE = $(shell find include src tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE = $(shell find include src tests/cpp examples/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test install lint format
 

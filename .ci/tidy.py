@@ -34,7 +34,7 @@ def main() -> int:
     jobs = {
         entry["file"]: flags_for(shlex.split(entry["command"]), entry["file"])
         for entry in entries
-        if Path(entry["file"]).is_relative_to(ROOT / "src") or Path(entry["file"]).is_relative_to(ROOT / "tests")
+        if any(Path(entry["file"]).is_relative_to(ROOT / folder) for folder in ("src", "tests", "examples"))
     }
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         passed = list(pool.map(tidy, jobs, jobs.values()))

@@ -13,7 +13,7 @@
 
 namespace sparring {
 
-enum class Semiring { log, max_plus, min_plus, max_times, sample, real };
+enum class Semiring { log, max_plus, min_plus, max_times, sample, real, max_min };
 
 SPARRING_API Semiring semiring_named(std::string_view name);
 
@@ -39,7 +39,7 @@ struct Operand : View {
 //
 //   semiring                        for indices     for derivatives
 //   log                                             value, sum; row_shift and column_shift unless an operand is banded
-//   max_plus, min_plus, max_times   indices         value, indices
+//   the max and min semirings       indices         value, indices
 //   sample                          seeds, indices  value, seeds (indices too, to draw once only)
 //   real                                            nothing
 struct Trace {

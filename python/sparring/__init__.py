@@ -1,6 +1,6 @@
 """Exact, fast semiring matrix products and structured-sparse layers."""
 
-from sparring import _native, integrations, nn
+from sparring import _native, chain, integrations, nn
 from sparring._banded import Banded
 from sparring._blocks import block_sparse_linear
 from sparring._linear import masked_linear, sparse_linear
@@ -15,6 +15,7 @@ __all__ = [
     "Bitmap",
     "Sparse24",
     "block_sparse_linear",
+    "chain",
     "compress",
     "cuda_is_available",
     "decompress",

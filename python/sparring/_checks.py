@@ -43,6 +43,15 @@ def check_alike(a: Tensor, b: Tensor) -> None:
         raise ValueError(f"b: expected a's device, {a.device}, got {b.device}")
 
 
+def check_generator(generator: object, like: Tensor) -> None:
+    if generator is None:
+        return
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator: expected a torch.Generator, got {type(generator).__name__}")
+    if not like.is_meta and generator.device.type != like.device.type:
+        raise ValueError(f"generator: expected one for {like.device.type}, got one for {generator.device.type}")
+
+
 def float32_under_autocast(value: Tensor) -> Tensor:
     if value.dtype.itemsize == 2 and not value.is_meta and torch.is_autocast_enabled(value.device.type):
         return value.float()

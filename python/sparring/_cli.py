@@ -57,7 +57,7 @@ def _output_file(name: str) -> Path:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sparring", description="Exact, fast semiring matrix products.")
+    parser = argparse.ArgumentParser(prog="sparring", description="Exact, fast semiring products and sparse layers.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the version, the paths in use and what the build holds")
     bench = commands.add_parser("bench", help="check each result, then time it beside the fastest PyTorch way")

@@ -1,5 +1,6 @@
 """`sparring.sparse_linear` and `sparring.masked_linear`."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -20,6 +21,7 @@ from sparring._linear_ops import (
 from sparring._native import ops
 from sparring._operator import MaybeTensor, is_plain, is_tracked
 from sparring._packed import Packed
+from sparring._sharded import is_sharded, linear_sharding
 
 _quick_linear = ops.quick_linear.default._op
 _REFUSALS = (RuntimeError, ValueError, KeyError, TypeError, AttributeError)
@@ -154,6 +156,10 @@ def masked_linear(
     _check_x(x, weight, weight.shape[1])
     if bias is not None:
         check_like("bias", bias, (weight.dtype,), weight.shape[:1], "the weight", weight)
+    if is_sharded(x, weight, mask, bias):
+        sharding = linear_sharding(x, weight, mask, bias)
+        out = sharding.run(partial(masked_linear, activation=activation, dense_grad=dense_grad))
+        return out
     return _linear(x, weight, mask, bias, MASKED, weight.shape[0], number, bool(dense_grad))
 
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from sparring._banded import Banded
 from sparring._broadcast import Folded
-from sparring._checks import allows_tf32, check_alike, check_float_tensor, float32_under_autocast
+from sparring._checks import allows_tf32, check_alike, check_float_tensor, check_generator, float32_under_autocast
 from sparring._operator import is_captured, is_plain, is_tracked
 from sparring._semiring_ops import SELECTIONS, Product, Traced, TracedProduct
+from sparring._sharded import is_sharded, product_sharding
 
 SEMIRINGS = ("log", *SELECTIONS, "sample", "real")
 _SMALL_OPERAND = 2**16
@@ -71,6 +72,7 @@ def matmul(
     "max_plus"   max over k of a[i,k] + b[k,j]        to the winning k
     "min_plus"   min over k of a[i,k] + b[k,j]        to the winning k
     "max_times"  max over k of a[i,k] * b[k,j]        to the winning k
+    "max_min"    max over k of min(a[i,k], b[k,j])    to the smaller of the winning k's two
     "sample"     as "log"                             to one k drawn from the softmax
     "real"       sum over k of a[i,k] * b[k,j]        the usual
     ===========  ===================================  ===================================
@@ -85,14 +87,19 @@ def matmul(
             return Product.call_below_autograd(a, b, semiring, _allows_tf32(a, semiring))
         except (RuntimeError, ValueError, IndexError):
             pass  # the C++ checks refused it, and the ones below say why in PyTorch's terms
-    _check_options(semiring, return_indices, generator)
+    _check_options(semiring, return_indices)
     left, lower_a = _stored("a", a)
     right, lower_b = _stored("b", b)
     check_alike(left, right)
     _check_shapes(a.shape, b.shape)
-    if generator is not None and not left.is_meta and generator.device.type != left.device.type:
-        raise ValueError(f"generator: expected one for {left.device.type}, got one for {generator.device.type}")
-    result = _multiply(left, right, semiring, bool(return_indices), generator, lower_a, lower_b)
+    check_generator(generator, left)
+    options = (semiring, bool(return_indices))
+    if is_sharded(left, right):
+        sharding = product_sharding(left, right, (lower_a is not None, lower_b is not None))
+        generator = sharding.generator(generator) if semiring == "sample" else None
+        result = sharding.run(lambda *shards: _multiply(*shards, *options, generator, lower_a, lower_b))
+    else:
+        result = _multiply(left, right, *options, generator, lower_a, lower_b)
     if lower_a is None or lower_b is None:
         return result
     band = (a.lower + b.lower, a.upper + b.upper)
@@ -118,13 +125,11 @@ def _is_small_and_plain(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _check_options(semiring: str, return_indices: bool, generator: object) -> None:
+def _check_options(semiring: str, return_indices: bool) -> None:
     if semiring not in SEMIRINGS:
         raise ValueError(f"semiring: expected one of {', '.join(SEMIRINGS)}, got {semiring!r}")
     if return_indices and semiring in ("log", "real"):
         raise ValueError(f"return_indices: expected the semiring {', '.join(SELECTIONS)} or sample, got {semiring!r}")
-    if generator is not None and not isinstance(generator, torch.Generator):
-        raise TypeError(f"generator: expected a torch.Generator, got {type(generator).__name__}")
 
 
 def _check_shapes(a: torch.Size, b: torch.Size) -> None:

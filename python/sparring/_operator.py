@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 Call = Callable[..., Any]
 MaybeTensor = Tensor | None
 
-_transforms_are_active = torch._C._are_functorch_transforms_active
+is_transformed = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _is_compiling = torch.compiler.is_compiling
@@ -30,7 +30,7 @@ def is_captured(tensor: Tensor) -> bool:
 
 def is_tracked(*arguments: object) -> bool:
     """Whether a derivative of a result of these arguments could be asked for."""
-    if _transforms_are_active() or forward_ad._current_level >= 0:
+    if is_transformed() or forward_ad._current_level >= 0:
         return True
     if torch.is_grad_enabled():
         for argument in arguments:
@@ -41,7 +41,7 @@ def is_tracked(*arguments: object) -> bool:
 
 def is_plain(*arguments: Any) -> bool:
     """Whether these are ordinary tensors (or None) that may go straight to C++: no rule and no cast applies."""
-    if _is_compiling() or _transforms_are_active() or forward_ad._current_level >= 0 or _dispatch_modes():
+    if _is_compiling() or is_transformed() or forward_ad._current_level >= 0 or _dispatch_modes():
         return False
     records = _is_grad_enabled()
     for argument in arguments:
@@ -107,7 +107,7 @@ class Operator:
         # A compiler replays forward mode without telling `forward_ad`, so only the Function would notice it.
         if not (is_tracked(*arguments) or is_captured(arguments[0])):
             return cls.call_below_autograd(*arguments)
-        return (cls._transformable_function if _transforms_are_active() else cls._function).apply(*arguments)
+        return (cls._transformable_function if is_transformed() else cls._function).apply(*arguments)
 
     @classmethod
     def call_below_autograd(cls, *arguments: Any) -> Any:

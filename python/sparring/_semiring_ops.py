@@ -4,7 +4,7 @@ Every operator's last two arguments are the `lower` of a and of b, or None for a
 A band is passed as stored.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,13 @@ from sparring._banded import slot_columns
 from sparring._native import ops
 from sparring._operator import Call, MaybeTensor, Operator, add
 
-SELECTIONS = ("max_plus", "min_plus", "max_times")
+# The semirings whose sum picks one term, each with the derivative of a term to its `own` operand, or None for 1.
+SELECTIONS: dict[str, Callable[[Tensor, Tensor], Tensor] | None] = {
+    "max_plus": None,
+    "min_plus": None,
+    "max_times": lambda own, other: other,
+    "max_min": lambda own, other: (own < other).to(own.dtype) + (own == other).to(own.dtype) / 2,
+}
 Lowers = Sequence[int | None]
 
 
@@ -192,7 +198,7 @@ class _Route:
             indices = Traced(
                 *TracedProduct.call(a.detach(), b.detach(), ctx.semiring, seeds, True, *ctx.lowers)
             ).indices
-        self.operands, self.multiplies = (a, b), ctx.semiring == "max_times"
+        self.operands, self.slope = (a, b), SELECTIONS.get(ctx.semiring)
         self.live = (indices >= 0) & ~value.isinf()
 
         lower_a, lower_b = ctx.lowers
@@ -216,7 +222,7 @@ class _Route:
         total = torch.zeros_like(self.live, dtype=self.operands[0].dtype)
         for side, direction in enumerate(directions):
             if direction is not None:
-                slope = self.take(1 - side, self.operands[1 - side]) if self.multiplies else 1
+                slope = self.slope(*(self.take(n, self.operands[n]) for n in (side, 1 - side))) if self.slope else 1
                 total = total + self.take(side, direction) * slope
         return total
 

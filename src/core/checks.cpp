@@ -66,8 +66,6 @@ void check_activation(Activation activation) {
   }
 }
 
-namespace {
-
 Diagonals diagonals_of(const char* argument, const std::optional<Band>& band, const Layout& stored) {
   if (!band) return {};
   constexpr int64_t kFurthest = int64_t{1} << 40;
@@ -83,6 +81,8 @@ Diagonals diagonals_of(const char* argument, const std::optional<Band>& band, co
   }
   return diagonals;
 }
+
+namespace {
 
 void check_device(const char* argument, const View& view, Device device) {
   if (view.device != device) reject(argument, "a's device, " + describe(device), describe(view.device));

@@ -20,6 +20,7 @@ std::string describe(Shape shape);
 AnyMatrices matrices_of(const char* argument, const View& view);
 void check_writable(const char* argument, const Layout& layout);
 void check_activation(Activation activation);
+Diagonals diagonals_of(const char* argument, const std::optional<Band>& band, const Layout& stored);
 
 // Holds arrays to one device, and each to a shape and some dtypes. A vector counts as a matrix of one row. An absent
 // view gives absent matrices.

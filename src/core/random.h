@@ -9,11 +9,12 @@ class RandomStream {
  public:
   RandomStream() = default;
 
+  SPARRING_INLINE RandomStream(int64_t seed, int64_t position)
+      : key_(mix(mix(static_cast<uint64_t>(seed)) + static_cast<uint64_t>(position) * 0x9e3779b97f4a7c15)) {}
+
   template <class T>
-  SPARRING_INLINE RandomStream(const Draws<T>& draws, int64_t matrix, int64_t row, int64_t column) {
-    const auto position = static_cast<uint64_t>(row * draws.indices.columns + column);
-    key_ = mix(mix(static_cast<uint64_t>(draws.seeds(matrix, 0, 0))) + position * 0x9e3779b97f4a7c15);
-  }
+  SPARRING_INLINE RandomStream(const Draws<T>& draws, int64_t matrix, int64_t row, int64_t column)
+      : RandomStream(draws.seeds(matrix, 0, 0), row * draws.indices.columns + column) {}
 
   // A number in (0, 1). Different counters give independent numbers.
   [[nodiscard]] SPARRING_INLINE float uniform(int64_t counter) const {

@@ -46,6 +46,15 @@ struct Minimum {
 #endif
 };
 
+// The semiring's sum of two values. NaN wins.
+template <class S, class T>
+SPARRING_INLINE T pick(T x, T y) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) return S::pick(x, y);
+#endif
+  return (S::beats(y, x) || is_nan(y)) ? y : x;
+}
+
 struct Plus {
   // Whether the derivative of a term reads the operands.
   static constexpr bool kSlopeVaries = false;
@@ -82,10 +91,26 @@ struct Times {
   SPARRING_INLINE static bool infinities_clash(unsigned left, unsigned right) { return (left | right) != 0; }
 };
 
+struct Narrowest {
+  static constexpr bool kSlopeVaries = true;
+  static constexpr bool kEmptyAbsorbs = true;
+
+  template <class T>
+  SPARRING_INLINE static T times(T a, T b) {
+    return pick<Minimum>(a, b);
+  }
+  template <class T>
+  SPARRING_INLINE static T slope(T own, T other) {
+    return own < other ? 1 : own == other ? T{0.5} : 0;
+  }
+  SPARRING_INLINE static bool infinities_clash(unsigned /*left*/, unsigned /*right*/) { return false; }
+};
+
 // `times` must commute: kernels swap the operands when the transposed product suits them better.
 struct MaxPlus : Maximum, Plus {};
 struct MinPlus : Minimum, Plus {};
 struct MaxTimes : Maximum, Times {};
+struct MaxMin : Maximum, Narrowest {};
 
 template <class Visit>
 void with_selection(Semiring semiring, const Visit& visit) {
@@ -96,6 +121,8 @@ void with_selection(Semiring semiring, const Visit& visit) {
       return visit(MinPlus{});
     case Semiring::max_times:
       return visit(MaxTimes{});
+    case Semiring::max_min:
+      return visit(MaxMin{});
     default:
       throw std::logic_error("sparring: this semiring does not select a term");
   }
@@ -109,15 +136,6 @@ inline double empty_value(Semiring semiring) {
     with_selection(semiring, [&]<class S>(S) { empty = S::kEmpty; });
   }
   return empty;
-}
-
-// The semiring's sum of two values. NaN wins.
-template <class S, class T>
-SPARRING_INLINE T pick(T x, T y) {
-#ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<T, float>) return S::pick(x, y);
-#endif
-  return (S::beats(y, x) || is_nan(y)) ? y : x;
 }
 
 }  // namespace sparring

@@ -32,6 +32,7 @@ const Backend& backend() {
       .float64 = kKernels<double>,
       .linear = linear_kernels,
       .blocks = block_kernels,
+      .chains = chain_kernels,
   };
   return kBackend;
 }

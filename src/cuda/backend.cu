@@ -105,6 +105,7 @@ extern "C" SPARRING_API const sparring::Backend* sparring_cuda_backend() {
       .float64 = kKernels<double>,
       .linear = linear_kernels,
       .blocks = block_kernels,
+      .chains = chain_kernels,
   };
   return &kBackend;
 }

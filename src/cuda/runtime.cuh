@@ -35,6 +35,8 @@ struct Grid {
   // These two need sm_90. A kernel that starts early must call `await_earlier_kernels` before it touches global memory.
   int cluster = 1;
   bool starts_early = false;
+  // All blocks are resident at once, and may wait for each other.
+  bool cooperates = false;
 };
 
 template <auto Kernel, class... Arguments>
@@ -48,7 +50,7 @@ void launch(const Call& call, Grid grid, const Arguments&... arguments) {
     }
   }
   if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launch 2^31 blocks or more");
-  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchAttribute attributes[3]{};
   unsigned count = 0;
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
@@ -57,6 +59,10 @@ void launch(const Call& call, Grid grid, const Arguments&... arguments) {
   if (grid.starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cooperates) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
   }
   const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
                                   dim3(grid.threads),

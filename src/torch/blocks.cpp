@@ -10,8 +10,6 @@
 namespace sparring::binding {
 namespace {
 
-using MaybeTensor = std::optional<Tensor>;
-
 // The result, and if `traced` the result before the activation and the scale. Otherwise that has no elements.
 std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
                                    const MaybeTensor& in_index, const MaybeTensor& in_scale,
@@ -46,16 +44,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> gradients(const Tensor& x, co
                          {view_of(out_index), view_of(out_scale)},
                          static_cast<Activation>(activation)};
   BlockGradients views;
-  const auto make = [&](int bit, std::optional<View>& view, const std::optional<View>& like) {
-    if ((wanted >> bit & 1) == 0 || !like) return allocate_nothing(input);
-    Tensor tensor = allocate(std::span(like->sizes).first(like->rank), like->dtype, like->device);
-    view = view_of(tensor);
-    return tensor;
-  };
-  std::tuple results{make(0, views.x, input),
-                     make(1, views.weight, transposes ? layer.weight.transposed() : layer.weight),
-                     make(2, views.bias, layer.bias), make(3, views.in_scale, layer.in.scale),
-                     make(4, views.out_scale, layer.out.scale)};
+  std::tuple results{
+      allocate_gradient(wanted & 1, input, views.x, input),
+      allocate_gradient(wanted & 2, transposes ? layer.weight.transposed() : layer.weight, views.weight, input),
+      allocate_gradient(wanted & 4, layer.bias, views.bias, input),
+      allocate_gradient(wanted & 8, layer.in.scale, views.in_scale, input),
+      allocate_gradient(wanted & 16, layer.out.scale, views.out_scale, input)};
   if (transposes && views.weight) views.weight = views.weight->transposed();
   block_linear_backward(context_for(input.device), input, layer, view_of(before), view_of(grad), views);
   return results;

@@ -14,8 +14,6 @@
 namespace sparring::binding {
 namespace {
 
-using MaybeTensor = std::optional<Tensor>;
-
 Weight weight_of(const Tensor& values, const Tensor& pattern, int64_t format, int64_t rows, int64_t columns) {
   return {static_cast<Format>(format), rows, columns, view_of(values), view_of(pattern)};
 }

@@ -22,14 +22,6 @@ struct Output {
   std::optional<View> view;
 };
 
-// The operators take a band's `lower`, or nothing for a dense operand. Its `upper` follows from the width.
-using Lower = std::optional<int64_t>;
-
-Operand operand_of(const View& view, Lower lower) {
-  if (!lower) return view;
-  return {view, Band{*lower, view.sizes.at(view.rank - 1) - 1 - *lower}};
-}
-
 // The last size of the stored result.
 int64_t result_width(const Operand& a, const Operand& b) {
   const int64_t columns = b.sizes.at(b.rank - 1);

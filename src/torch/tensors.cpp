@@ -4,6 +4,8 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <limits>
 #include <stdexcept>
 #include <string>
 
@@ -49,9 +51,32 @@ void* current_stream(int device_index) {
   return stream;
 }
 
+// With SPARRING_POISON set, new memory is filled, so that a test sees what a kernel failed to write.
+Tensor new_tensor(std::span<const int64_t> sizes, DType dtype, Device device, double poison) {
+  static const bool poisons = std::getenv("SPARRING_POISON") != nullptr;
+  std::array<int64_t, View::kMaxRank> strides{};
+  int64_t stride = 1;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    strides.at(axis) = stride;
+    stride *= std::max<int64_t>(sizes[axis], 1);
+  }
+  const bool cuda = device.kind == Device::Kind::cuda;
+  AtenTensorHandle handle = nullptr;
+  const AOTITorchError error = aoti_torch_empty_strided(
+      static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), torch_dtypes().at(static_cast<size_t>(dtype)),
+      cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index, &handle);
+  if (error != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("sparring: out of memory for " + std::to_string(stride) + " elements on " +
+                             (cuda ? "cuda:" + std::to_string(device.index) : "cpu"));
+  }
+  const Tensor tensor(handle);
+  return poisons ? torch::stable::fill_(tensor, poison) : tensor;
+}
+
 std::shared_ptr<void> allocate_scratch(size_t bytes, Device device) {
   const std::array words{static_cast<int64_t>((bytes + 7) / 8)};
-  const auto tensor = std::make_shared<Tensor>(allocate(words, DType::int64, device));
+  // The bits of -1 are NaN in every float type.
+  const auto tensor = std::make_shared<Tensor>(new_tensor(words, DType::int64, device, -1));
   return {tensor, tensor->data_ptr()};
 }
 
@@ -78,22 +103,8 @@ std::optional<View> view_of(const std::optional<Tensor>& tensor) {
 }
 
 Tensor allocate(std::span<const int64_t> sizes, DType dtype, Device device) {
-  std::array<int64_t, View::kMaxRank> strides{};
-  int64_t stride = 1;
-  for (size_t axis = sizes.size(); axis-- > 0;) {
-    strides.at(axis) = stride;
-    stride *= std::max<int64_t>(sizes[axis], 1);
-  }
-  const bool cuda = device.kind == Device::Kind::cuda;
-  AtenTensorHandle handle = nullptr;
-  const AOTITorchError error = aoti_torch_empty_strided(
-      static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), torch_dtypes().at(static_cast<size_t>(dtype)),
-      cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index, &handle);
-  if (error != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("sparring: out of memory for " + std::to_string(stride) + " elements on " +
-                             (cuda ? "cuda:" + std::to_string(device.index) : "cpu"));
-  }
-  return Tensor(handle);
+  constexpr double kNoIndex = 77;
+  return new_tensor(sizes, dtype, device, dtype <= DType::bfloat16 ? std::numeric_limits<double>::quiet_NaN() : kNoIndex);
 }
 
 Tensor realigned(const Tensor& tensor) {

@@ -7,7 +7,7 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(sparring_tests cuda_plan_test.cpp linear_test.cpp matmul_test.cpp simd_math_test.cpp)
+add_executable(sparring_tests blocks_test.cpp chain_test.cpp cuda_plan_test.cpp linear_test.cpp matmul_test.cpp simd_math_test.cpp)
 target_compile_definitions(sparring_tests PRIVATE SPARRING_ISA=cpu_test)
 target_link_libraries(sparring_tests PRIVATE sparring sparring_internal GTest::gtest_main)
 if(built_cuda_architectures)
@@ -20,12 +20,12 @@ add_test(NAME unit COMMAND sparring_tests)
 set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
 add_test(NAME install COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
 add_test(NAME find_package COMMAND "${CMAKE_CTEST_COMMAND}"
-  --build-and-test "${CMAKE_CURRENT_SOURCE_DIR}/consumer" "${CMAKE_CURRENT_BINARY_DIR}/consumer"
+  --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" "${CMAKE_CURRENT_BINARY_DIR}/example"
   --build-generator "${CMAKE_GENERATOR}" --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
-  --build-options "-DCMAKE_PREFIX_PATH=${prefix}" --test-command consumer)
+  --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}" --test-command example)
 set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
-set_tests_properties(find_package PROPERTIES FIXTURES_REQUIRED installed PASS_REGULAR_EXPRESSION "-999.307")
+set_tests_properties(find_package PROPERTIES FIXTURES_REQUIRED installed PASS_REGULAR_EXPRESSION "-999.307.*3 0")
 
 # Built here too, so that the linters have its compile command.
-add_executable(consumer_in_tree consumer/main.cpp)
-target_link_libraries(consumer_in_tree PRIVATE sparring)
+add_executable(example_in_tree "${PROJECT_SOURCE_DIR}/examples/cpp/main.cpp")
+target_link_libraries(example_in_tree PRIVATE sparring)

@@ -21,6 +21,7 @@ struct Array {
   static constexpr DType kDType = std::is_integral_v<T> ? DType::int64 : DType::float32;
 
   [[nodiscard]] View view() const { return {values.data(), kDType, {batch, rows, columns}}; }
+  [[nodiscard]] View view(std::initializer_list<int64_t> sizes) const { return {values.data(), kDType, sizes}; }
   [[nodiscard]] T operator()(int64_t matrix, int64_t row, int64_t column) const {
     return values[((batch == 1 ? 0 : matrix) * rows + row) * columns + column];
   }
@@ -44,11 +45,12 @@ inline double definition(Semiring semiring, const Array<float>& a, const Array<f
   terms.reserve(a.columns);
   for (int64_t k = 0; k < a.columns; ++k) {
     const double x = a(matrix, row, k);
-    terms.push_back(multiplies ? x * b(matrix, k, column) : x + b(matrix, k, column));
+    const double y = b(matrix, k, column);
+    terms.push_back(multiplies ? x * y : semiring == Semiring::max_min ? std::min(x, y) : x + y);
   }
   const auto [lowest, highest] = std::minmax_element(terms.begin(), terms.end());
   if (semiring == Semiring::min_plus) return *lowest;
-  if (semiring == Semiring::max_plus || semiring == Semiring::max_times) return *highest;
+  if (semiring == Semiring::max_plus || semiring == Semiring::max_times || semiring == Semiring::max_min) return *highest;
   double total = 0;
   for (const double term : terms) total += multiplies ? term : std::exp(term - *highest);
   return multiplies ? total : *highest + std::log(total);
@@ -62,7 +64,7 @@ void for_each_element(const Array<float>& array, const Visit& visit) {
 }
 
 inline constexpr Semiring kSemirings[] = {Semiring::log,       Semiring::max_plus, Semiring::min_plus,
-                                          Semiring::max_times, Semiring::sample,   Semiring::real};
+                                          Semiring::max_times, Semiring::sample,   Semiring::real, Semiring::max_min};
 
 inline double tolerance(double value) { return 5e-5 + 2e-6 * std::abs(value); }
 

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import sparring
+
+# Results and scratch memory start as NaN, and not as an earlier test's right answer.
+os.environ["SPARRING_POISON"] = "1"
 
 settings.register_profile(
     "seeded",
@@ -19,7 +24,14 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="test on this device alone")
 
 
+_GLUE_FILES = ("pytorch", "cli", "distributed", "docs", "examples", "genbmm", "models", "shapes")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.stem.endswith(_GLUE_FILES) and item.originalname != "test_gradients":
+            item.add_marker("glue")
     if config.getoption("--device") == "cpu" or not sparring.cuda_is_available():
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
@@ -35,10 +47,6 @@ def pytest_generate_tests(metafunc):
 def device(request):
     """Runs a test once for each device, seeded, with that device as the default."""
     torch.manual_seed(0)
-    if request.param == "cuda":
-        # Freed at once, so that results and scratch memory start as NaN and not as an earlier test's right answer.
-        torch.cuda.empty_cache()
-        [torch.full((size,), torch.nan, device="cuda") for size in (2**17, 2**17, 2**17, 2**17, 2**25)]
     with torch.device(request.param):
         yield request.param
 

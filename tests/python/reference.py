@@ -7,9 +7,17 @@ import torch
 INF = math.inf
 NAN = math.nan
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-SELECTIONS = ["max_plus", "min_plus", "max_times"]
+SELECTIONS = ["max_plus", "min_plus", "max_times", "max_min"]
 SEMIRINGS = ["log", *SELECTIONS, "sample", "real"]
-EMPTY = {"log": -INF, "sample": -INF, "max_plus": -INF, "max_times": -INF, "min_plus": INF, "real": 0.0}
+EMPTY = {
+    "log": -INF,
+    "sample": -INF,
+    "max_plus": -INF,
+    "max_times": -INF,
+    "max_min": -INF,
+    "min_plus": INF,
+    "real": 0.0,
+}
 
 # batch, M, K, N. The names are the GPU's kernels; the same shapes cover the CPU's edges, blocks and threads.
 KERNEL_SHAPES = {
@@ -34,10 +42,14 @@ def operands(shape, dtype=torch.float32, scale=1.0):
     return [(torch.randn(batch, *sides) * scale).to(dtype) for sides in [(rows, depth), (depth, columns)]]
 
 
+def times(a, b, semiring):
+    return {"real": torch.mul, "max_times": torch.mul, "max_min": torch.minimum}.get(semiring, torch.add)(a, b)
+
+
 def terms(a, b, semiring, dtype=torch.float64):
     """[..., M, K, N]"""
     a, b = a.to(dtype).unsqueeze(-1), b.to(dtype).unsqueeze(-3)
-    return a * b if semiring in ("real", "max_times") else a + b
+    return times(a, b, semiring)
 
 
 def log_sum(scores, axis):
@@ -79,7 +91,7 @@ def routed(a, b, semiring, out, indices):
     live = (indices >= 0) & ~out.isinf()
     left = torch.where(live, a.double().gather(-1, indices.clamp(min=0)), 0)
     right = torch.where(live, b.double().gather(-2, indices.clamp(min=0)), 0)
-    return left * right if semiring == "max_times" else left + right
+    return times(left, right, semiring)
 
 
 def assert_exact(got, want):

@@ -9,10 +9,11 @@ from functools import partial
 import torch
 from torch.autograd import grad
 
+import chains
 from gated import GATED_SHAPES, arguments, with_gradients
 from layers import KINDS, Layer
 from reference import BAND_CASES, INF, KERNEL_SHAPES, band_operands, operands, random_2_4, relaid
-from sparring import Banded, Sparse24, block_sparse_linear, matmul, nn, sparse_linear
+from sparring import Banded, Sparse24, block_sparse_linear, chain, matmul, nn, sparse_linear
 
 VARIANTS = [("plain", torch.float32, 16), ("transposed", torch.float64, 300), ("unaligned", torch.float16, 60)]
 # tokens, rows, columns
@@ -58,7 +59,17 @@ def run_gated(shape):
         with_gradients(block_sparse_linear, {**made, "weight": relaid(made["weight"], layout)}, "silu")
 
 
+def run_chain(shape):
+    for dtype, scale in [(torch.float32, 30), (torch.float64, 1)]:
+        made = chains.arguments(shape, dtype, scale, forbidden=0.2)
+        chains.with_gradients(chain.log_partition, made)
+        chain.viterbi(**made)
+        chain.sample(**made, num_samples=2)
+
+
 def run(name):
+    if name in chains.CHAIN_SHAPES:
+        return run_chain(chains.CHAIN_SHAPES[name])
     if name in GATED_SHAPES:
         return run_gated(GATED_SHAPES[name])
     if name in LINEAR_SHAPES:
@@ -78,7 +89,7 @@ def run(name):
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.device("cuda"):
-        for name in sys.argv[1:] or [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES, *GATED_SHAPES]:
+        for name in sys.argv[1:] or [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES, *GATED_SHAPES, *chains.CHAIN_SHAPES]:
             run(name)
             torch.cuda.synchronize()
             print(name, flush=True)

@@ -8,9 +8,11 @@ import torch
 from scipy.sparse.csgraph import csgraph_from_dense, dijkstra
 
 import align
+import conditional_mlp
 import hmm_demo
 import prune_model
 import shortest_paths
+import tagger
 from edge_list import Edge, read_edges
 
 EDGES = [Edge("Zürich", "New York", 1234.5), Edge("New York", "B", 7)]
@@ -138,3 +140,41 @@ def test_prune_model(tmp_path, monkeypatch, capsys, options):
     assert float(next(line for line in lines if "logits" in line).split()[-4]) < 1e-4
     with pytest.raises(SystemExit, match="empty folder"):
         run(prune_model, monkeypatch, capsys, *arguments)
+
+
+def test_conditional_mlp(monkeypatch, capsys):
+    accuracy, share = run(conditional_mlp, monkeypatch, capsys, "--epochs", 15).splitlines()[-2:]
+    assert float(accuracy.split()[2].rstrip("%")) >= 95
+    assert "8.6%" in share
+
+
+def conllu(*sentences):
+    rows = (
+        "# text\n1-2\tboth"
+        + "\t_" * 8
+        + "\n"
+        + "".join(f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, (word, tag) in enumerate(pairs, 1))
+        for pairs in ([item.split("/") for item in sentence.split()] for sentence in sentences)
+    )
+    return "\n".join(rows)
+
+
+def test_tagger(tmp_path, monkeypatch, capsys):
+    text = conllu("the/DET fish/NOUN swim/VERB", "they/PRON fish/VERB", "a/DET swim/NOUN")
+    path = saved(tmp_path, "\ufeff" + text.replace("\n", "\r\n"))
+    output = run(tagger, monkeypatch, capsys, path, path, "--epochs", 30)
+    assert output.splitlines() == ["the/DET fish/NOUN swim/VERB", "Accuracy: 100.00% of 7 words"]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("", "at least one sentence"),
+        ("1 the DET", "line 1: expected a word's number"),
+        (conllu("a/_"), "line 3: expected a tag"),
+        (b"\xff\xfe", "UTF-8"),
+    ],
+)
+def test_tagger_refuses(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        tagger.read_conllu(saved(tmp_path, content))

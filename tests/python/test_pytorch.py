@@ -1,14 +1,12 @@
 """Transforms, compilers and modes."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad, grad
 
 import reference
-from reference import SEMIRINGS, assert_same, operands
+from reference import SEMIRINGS, assert_same
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -153,10 +151,3 @@ def test_autocast_runs_in_float32(device):
         assert matmul(b.double().mT, b.double(), "real").dtype == torch.float64
     assert_same(out, matmul(a.float(), b, "log"))
     assert grad(out.sum(), a)[0].dtype == torch.bfloat16
-
-
-def test_from_several_threads():
-    a, b = operands((2, 150, 130, 140), scale=20)
-    want = [matmul(a, b, semiring) for semiring in SEMIRINGS] * 3
-    with ThreadPoolExecutor(4) as pool:
-        assert_same(list(pool.map(lambda semiring: matmul(a, b, semiring), SEMIRINGS * 3)), want)

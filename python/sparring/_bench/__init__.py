@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from sparring._bench import banded, blocks, linear, report, semiring
+from sparring._bench import banded, blocks, chain, linear, report, semiring
 from sparring._bench.case import Case, Function, Peer, Result, Workload
 from sparring._bench.timing import time_graph_replays, time_on_host
 
@@ -20,6 +20,7 @@ FAMILIES: dict[str, Callable[[str], list[Case]]] = {
     "sparse24": partial(linear.cases, "sparse24"),
     "masked": partial(linear.cases, "masked"),
     "blocks": blocks.cases,
+    "chain": chain.cases,
 }
 
 
@@ -31,7 +32,7 @@ def _device_name(device: torch.device) -> str:
 
 def _peer_functions(workload: Workload, peers: str) -> Iterator[tuple[Peer, str, Function]]:
     for peer in workload.peers:
-        if peer.eager and peers != "none":
+        if peer.eager and (peers == "all" if peer.needs_compiler else peers != "none"):
             yield peer, peer.name, peer.function
         if peer.compilable and peers == "all":
             torch.compiler.reset()

@@ -28,6 +28,7 @@ class Peer:
     function: Function
     eager: bool = True  # False if only a compiler can keep its intermediate results out of memory
     compilable: bool = True
+    needs_compiler: bool = False  # it has compiled parts of its own
     does_the_job: bool = True  # False for a yardstick, which is shown but never counts as the fastest peer
 
 

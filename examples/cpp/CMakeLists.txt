@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.24)
+project(example CXX)
+find_package(sparring REQUIRED)
+add_executable(example main.cpp)
+target_link_libraries(example PRIVATE sparring::sparring)

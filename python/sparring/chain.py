@@ -1,0 +1,176 @@
+"""HMMs and linear-chain CRFs, each sequence in one pass.
+
+Every function takes the same scores. A path has one state at each live step, and its score is the sum of its parts.
+
+- `emissions`: [B, T, S].
+- `transitions`: a tensor or a `Banded`, [S, S] or [B or 1, T - 1 or 1, S, S]. Entry [i, j] scores the step from state i
+  to j, and matrix t - 1 leads into step t. -inf forbids a transition.
+- `initial`, `final`: [S] or [B, S].
+- `mask`: bool [B, T]. A step where it is False is skipped, wherever it lies and whatever its emissions hold.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparring._banded import Banded
+from sparring._chain_curvature import Chain
+from sparring._chain_ops import ChainGradients, LogPartition, SamplePaths, Viterbi
+from sparring._checks import check_float_tensor, check_generator, check_like, float32_under_autocast
+from sparring._operator import MaybeTensor, is_captured, is_tracked
+from sparring._paths import path_scores
+
+__all__ = ["log_partition", "marginals", "sample", "viterbi"]
+
+
+def log_partition(
+    emissions: Tensor,
+    transitions: Tensor | Banded,
+    *,
+    initial: MaybeTensor = None,
+    final: MaybeTensor = None,
+    mask: MaybeTensor = None,
+) -> Tensor:
+    """[B]: the log of the sum of exp(score) over all paths. It is 0 with no live step, and -inf with no possible path."""
+    return _log_partition(*_checked(emissions, transitions, initial, final, mask))
+
+
+def marginals(
+    emissions: Tensor,
+    transitions: Tensor | Banded,
+    *,
+    initial: MaybeTensor = None,
+    final: MaybeTensor = None,
+    mask: MaybeTensor = None,
+) -> Tensor:
+    """[B, T, S]: the probability of each state at each step. It is 0 at a skipped step, and with no possible path."""
+    return _marginals(*_checked(emissions, transitions, initial, final, mask))
+
+
+def viterbi(
+    emissions: Tensor,
+    transitions: Tensor | Banded,
+    *,
+    initial: MaybeTensor = None,
+    final: MaybeTensor = None,
+    mask: MaybeTensor = None,
+) -> tuple[Tensor, Tensor]:
+    """The best path's score [B], which is differentiable, and its states [B, T].
+
+    A path has -1 at skipped steps, and throughout if none is possible. Ties go to the lowest last state, and then to the
+    lowest predecessor.
+    """
+    return _viterbi(*_checked(emissions, transitions, initial, final, mask))
+
+
+def sample(
+    emissions: Tensor,
+    transitions: Tensor | Banded,
+    *,
+    initial: MaybeTensor = None,
+    final: MaybeTensor = None,
+    mask: MaybeTensor = None,
+    num_samples: int = 1,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """[num_samples, B, T]: independent paths, each drawn in proportion to exp(score), with -1 as in `viterbi`."""
+    chain = _checked(emissions, transitions, initial, final, mask)
+    if isinstance(num_samples, bool) or not hasattr(num_samples, "__index__"):
+        raise TypeError(f"num_samples: expected an integer, got {type(num_samples).__name__}")
+    if num_samples < 0:
+        raise ValueError(f"num_samples: expected 0 or more, got {num_samples}")
+    check_generator(generator, emissions)
+    return _sample(*chain, operator.index(num_samples), generator)
+
+
+def _checked(emissions: Tensor, transitions: Any, initial: Any, final: Any, mask: MaybeTensor) -> tuple[Any, ...]:
+    """The fields of a `Chain`, still in the caller's shapes."""
+    check_float_tensor("emissions", emissions)
+    if emissions.dim() != 3:
+        raise ValueError(f"emissions: expected the shape [sequences, steps, states], got {tuple(emissions.shape)}")
+    emissions = float32_under_autocast(emissions)
+    sequences, steps, states = emissions.shape
+
+    def like_emissions(name: str, value: Tensor) -> Tensor:
+        check_float_tensor(name, value)
+        value = float32_under_autocast(value)
+        check_like(name, value, (emissions.dtype,), None, "emissions", emissions)
+        return value
+
+    is_banded = isinstance(transitions, Banded)
+    stored = like_emissions("transitions", transitions.data if is_banded else transitions)
+    shape = tuple(transitions.shape)
+    edges = torch.sym_max(steps - 1, 0)
+    leads = len(shape) == 2 or (len(shape) == 4 and _is_1_or(shape[0], sequences) and _is_1_or(shape[1], edges))
+    if not leads or shape[-2:] != (states, states):
+        raise ValueError(
+            f"transitions: expected the shape ({states}, {states}) or ({sequences} or 1, {edges} or 1, {states}, "
+            f"{states}), got {shape}"
+        )
+    ends = [
+        None if end is None else like_emissions(name, end) for name, end in [("initial", initial), ("final", final)]
+    ]
+    for name, end in zip(("initial", "final"), ends, strict=True):
+        if end is not None and tuple(end.shape) != ((states,) if end.dim() == 1 else (sequences, states)):
+            raise ValueError(
+                f"{name}: expected the shape ({states},) or ({sequences}, {states}), got {tuple(end.shape)}"
+            )
+    if mask is not None:
+        check_like("mask", mask, (torch.bool,), (sequences, steps), "emissions", emissions)
+    return emissions, stored, *ends, mask, transitions.lower if is_banded else None
+
+
+def _is_1_or(size: int, other: int) -> bool:
+    return size == 1 or size == other
+
+
+def _chain(emissions: Tensor, transitions: Tensor, initial: Any, final: Any, mask: MaybeTensor, lower: Any) -> Chain:
+    """In the operators' shapes, and in float32 for half types."""
+    if transitions.dim() == 2:
+        transitions = transitions.view(1, 1, *transitions.shape)
+    elif not (is_tracked(transitions) or is_captured(transitions)):
+        transitions = transitions[tuple(slice(1 if stride == 0 else None) for stride in transitions.stride()[:2])]
+    scores = [emissions, transitions, initial, final]
+    if emissions.dtype.itemsize == 2:
+        scores = [None if value is None else value.float() for value in scores]
+    ends = [None if end is None else end.expand(emissions.shape[0], emissions.shape[2]) for end in scores[2:]]
+    return Chain(scores[0], scores[1], ends[0], ends[1], mask, lower)
+
+
+def _detached(chain: Chain) -> list[Any]:
+    return [value.detach() if isinstance(value, Tensor) else value for value in chain]
+
+
+# Dynamo must not look inside these: whether derivatives are wanted is only known once the transforms around have run.
+@torch.compiler.allow_in_graph
+def _log_partition(*arguments: Any) -> Tensor:
+    chain = _chain(*arguments)
+    total: Tensor = LogPartition.call(*chain, is_tracked(*chain))[0]
+    return total.to(arguments[0].dtype)
+
+
+@torch.compiler.allow_in_graph
+def _marginals(*arguments: Any) -> Tensor:
+    chain = _chain(*arguments)
+    out: Tensor = ChainGradients.call(*chain, LogPartition.call(*_detached(chain), True)[1], None, 1)[0]
+    return out.to(arguments[0].dtype)
+
+
+@torch.compiler.allow_in_graph
+def _viterbi(*arguments: Any) -> tuple[Tensor, Tensor]:
+    chain = _chain(*arguments)
+    score, path = Viterbi.call(*_detached(chain))
+    if is_tracked(*chain) or is_captured(chain.emissions):
+        own = path_scores(chain._replace(mask=path >= 0), path)
+        score = score + torch.where(own.isfinite(), own - own.detach(), 0)
+    return score.to(arguments[0].dtype), path
+
+
+@torch.compiler.allow_in_graph
+def _sample(*arguments: Any) -> Tensor:
+    chain, (samples, generator) = _chain(*arguments[:-2]), arguments[-2:]
+    seeds = torch.randint(2**62, chain.emissions.shape[:1], generator=generator, device=chain.emissions.device)
+    paths: Tensor = SamplePaths.call(*_detached(chain), seeds, samples)
+    return paths.transpose(0, 1).contiguous()

@@ -1,5 +1,0 @@
-cmake_minimum_required(VERSION 3.24)
-project(consumer CXX)
-find_package(sparring REQUIRED)
-add_executable(consumer main.cpp)
-target_link_libraries(consumer PRIVATE sparring::sparring)

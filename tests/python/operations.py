@@ -1,0 +1,97 @@
+"""Every public operation behind one interface, beside its float64 definition."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import chains
+import gated
+import reference
+from layers import KINDS, Layer
+from sparring import Banded, block_sparse_linear, chain, masked_linear, matmul
+
+
+class Operation(NamedTuple):
+    ours: Callable
+    definition: Callable
+    inputs: list  # float tensors
+    specials: dict  # the special values that each input may hold, where the result is defined
+    is_linear: bool = False
+
+
+ALL = (reference.INF, -reference.INF, reference.NAN, 0.0)
+
+
+def _product(semiring, banded, rows, depth, columns, dtype):
+    inputs = [torch.randn(2, depth if banded else rows, 4 if banded else depth), torch.randn(depth, columns)]
+
+    def ours(a, b):
+        return matmul(Banded(a, 1, 2) if banded else a, b, semiring)
+
+    def definition(a, b):
+        if not banded:
+            return reference.product(a, b, semiring)
+        present = Banded(torch.ones_like(a), 1, 2).to_dense()[..., None] > 0
+        terms = reference.terms(Banded(a, 1, 2).to_dense(), b, semiring).masked_fill(
+            ~present, reference.EMPTY[semiring]
+        )
+        if semiring in reference.SELECTIONS:
+            return reference.select(terms, semiring, torch.float64)[0]
+        return terms.sum(-2) if semiring == "real" else terms.logsumexp(-2)
+
+    return Operation(ours, definition, [value.to(dtype) for value in inputs], {0: ALL, 1: ALL})
+
+
+def _linear(kind, tokens, columns, rows, dtype):
+    layer = Layer(kind, rows, columns, dtype)
+    inputs = [torch.randn(tokens, columns).to(dtype), torch.randn(rows).to(dtype)]
+
+    def ours(x, bias, weight=None):
+        return layer(x, bias, "relu") if weight is None else masked_linear(x, weight, layer.mask, bias, "relu")
+
+    def definition(x, bias, weight=None):
+        dense = layer.dense if weight is None else (weight * layer.mask).to(dtype)
+        return reference.linear(x, dense, bias, "relu")
+
+    return Operation(ours, definition, inputs + [layer.weight.nan_to_num()] * (layer.packed is None), {1: ALL}, True)
+
+
+def _gated(examples, in_size, out_size, dtype):
+    made = gated.arguments((examples, (3, in_size, 2), (4, out_size, 2)), dtype, empty=0)
+
+    def call(function, *floats):
+        return function(**{**made, **dict(zip(gated.FLOAT_NAMES, floats, strict=True))}, activation="relu")
+
+    inputs = [made[name] for name in gated.FLOAT_NAMES]
+    specials = {0: (reference.NAN,), 2: ALL, 3: (0.0,), 4: (0.0, reference.NAN)}
+    return Operation(partial(call, block_sparse_linear), partial(call, gated.definition), inputs, specials, True)
+
+
+def _chain_marginals(emissions, transitions, mask):
+    with torch.enable_grad():
+        emissions = emissions.detach().requires_grad_()
+        return torch.autograd.grad(chains.log_partition(emissions, transitions, mask=mask).sum(), emissions)[0]
+
+
+def _chain(name, sequences, steps, states, dtype):
+    mask = torch.rand(sequences, steps) > 0.2
+    ours, definition = {
+        "log_partition": (chain.log_partition, chains.log_partition),
+        "marginals": (chain.marginals, _chain_marginals),
+        "viterbi": (lambda *a, **k: chain.viterbi(*a, **k)[0], lambda *a, **k: chains.viterbi(*a, **k)[0]),
+    }[name]
+    inputs = [torch.randn(sequences, steps, states).to(dtype), torch.randn(states, states).to(dtype)]
+    specials = {0: ALL[1:2] if name == "marginals" else ALL, 1: ALL[1:2]}
+    return Operation(partial(ours, mask=mask), partial(definition, mask=mask), inputs, specials)
+
+
+# Each takes three sizes and a dtype.
+OPERATIONS = {
+    **{semiring: partial(_product, semiring, False) for semiring in reference.SEMIRINGS},
+    **{f"band_{semiring}": partial(_product, semiring, True) for semiring in reference.SEMIRINGS},
+    **{kind: partial(_linear, kind) for kind in KINDS},
+    "gated": _gated,
+    **{name: partial(_chain, name) for name in ("log_partition", "marginals", "viterbi")},
+}
