@@ -8,7 +8,7 @@ from torch import Tensor
 from sparring._banded import Banded
 from sparring._broadcast import Folded
 from sparring._checks import allows_tf32, check_alike, check_float_tensor, check_generator, float32_under_autocast
-from sparring._operator import is_captured, is_plain, is_tracked
+from sparring._operator import draw_seeds, is_captured, is_plain, is_tracked
 from sparring._semiring_ops import SELECTIONS, Product, Traced, TracedProduct
 from sparring._sharded import is_sharded, product_sharding
 
@@ -170,7 +170,7 @@ def _multiply(
 
     seeds = None
     if semiring == "sample":
-        seeds = torch.randint(2**62, (a.shape[0], 1, 1), generator=generator, device=a.device)
+        seeds = draw_seeds((a.shape[0], 1, 1), generator, a.device)
     traced = Traced(
         *TracedProduct.call(a, b, semiring, seeds, return_indices or semiring in SELECTIONS, lower_a, lower_b)
     )

@@ -55,6 +55,13 @@ def _complete(op: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return (*arguments, *[None] * (len(op._schema.arguments) - len(arguments)))
 
 
+def draw_seeds(shape: Sequence[int], generator: torch.Generator | None, device: torch.device) -> Tensor:
+    # Even `generator=None` chooses an overload that cannot take symbolic sizes.
+    if generator is None:
+        return torch.randint(2**62, shape, device=device)
+    return torch.randint(2**62, shape, generator=generator, device=device)
+
+
 def add(left: MaybeTensor, right: MaybeTensor) -> MaybeTensor:
     """A sum in which None is zero."""
     return right if left is None else left if right is None else left + right

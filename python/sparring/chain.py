@@ -19,7 +19,7 @@ from sparring._banded import Banded
 from sparring._chain_curvature import Chain
 from sparring._chain_ops import ChainGradients, LogPartition, SamplePaths, Viterbi
 from sparring._checks import check_float_tensor, check_generator, check_like, float32_under_autocast
-from sparring._operator import MaybeTensor, is_captured, is_tracked
+from sparring._operator import MaybeTensor, draw_seeds, is_captured, is_tracked
 from sparring._paths import path_scores
 
 __all__ = ["log_partition", "marginals", "sample", "viterbi"]
@@ -171,6 +171,6 @@ def _viterbi(*arguments: Any) -> tuple[Tensor, Tensor]:
 @torch.compiler.allow_in_graph
 def _sample(*arguments: Any) -> Tensor:
     chain, (samples, generator) = _chain(*arguments[:-2]), arguments[-2:]
-    seeds = torch.randint(2**62, chain.emissions.shape[:1], generator=generator, device=chain.emissions.device)
+    seeds = draw_seeds(chain.emissions.shape[:1], generator, chain.emissions.device)
     paths: Tensor = SamplePaths.call(*_detached(chain), seeds, samples)
     return paths.transpose(0, 1).contiguous()

@@ -13,7 +13,7 @@ CHAIN_SHAPES = {
     "resident_pairs": (2, 12, 47, (1, 1), None),
     "resident_quads": (6, 10, 127, None, None),
     "resident_widest": (2, 7, 170, None, None),
-    "general": (2, 6, 230, None, None),
+    "general": (2, 6, 230, (2, 1), None),
     "general_steps": (3, 37, 9, (3, 36), None),
     "general_shared_steps": (4, 6, 70, (1, 5), None),
     "band": (3, 20, 75, None, (1, 2)),

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from hmmlearn.hmm import CategoricalHMM
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -170,7 +169,7 @@ def test_draws_follow_the_generator(device):
 
 
 def test_an_hmm_agrees_with_hmmlearn(device):
-    model = CategoricalHMM(6)
+    model = pytest.importorskip("hmmlearn.hmm").CategoricalHMM(6)
     tables = [(torch.randn(shape) * 2).double().softmax(-1) for shape in [(6,), (6, 6), (6, 9)]]
     model.startprob_, model.transmat_, model.emissionprob_ = (table.cpu().numpy() for table in tables)
     symbols = torch.randint(9, (300, 1))

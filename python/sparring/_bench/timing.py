@@ -8,8 +8,9 @@ import torch
 
 from sparring._bench.case import Run
 
-_SAMPLES = 9
-_SAMPLE_MICROSECONDS = 10_000
+_SAMPLES = 7
+_SAMPLE_MICROSECONDS = 5_000
+_REST_SECONDS = 0.02
 
 
 def _median_of_batches(time_batch: Callable[[int], float], most_calls: int = 1000) -> float:
@@ -34,7 +35,11 @@ def time_on_host(run: Run, device: torch.device) -> float:
 
 
 def time_graph_replays(run: Run) -> float:
-    """One call is captured in a CUDA graph, and the graph is replayed back to back."""
+    """One call is captured in a CUDA graph, and the graph is replayed back to back.
+
+    A GPU at its power limit lowers its clock within tens of milliseconds, by an amount that depends on what ran before.
+    So each batch follows a rest.
+    """
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -46,6 +51,7 @@ def time_graph_replays(run: Run) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def time_batch(calls: int) -> float:
+        time.sleep(_REST_SECONDS)
         start.record()
         for _ in range(calls):
             graph.replay()

@@ -1,6 +1,4 @@
 // Chooses the kernels of a gated layer.
-#include <cstdlib>
-
 #include "cuda/blocks/kernels.cuh"
 #include "cuda/kernels.h"
 #include "cuda/linear/kernels.h"
@@ -39,7 +37,7 @@ void multiply_chunk(const Call& call, BlockProduct problem, Method method) {
     multiply_grouped(call, problem, method);
     return finish_outputs(call, problem, {});
   }
-  const auto sums = call.scratch(compute_dtype(x.dtype), {1, choices.triples(), problem.out.columns});
+  const auto sums = call.scratch(compute_dtype(x.dtype), {1, choices.triples(), problem.out.columns}, 4);
   multiply_grouped(call, {choices, x, problem.weight, sums}, method);
   finish_outputs(call, problem, sums);
 }
@@ -58,8 +56,7 @@ void multiply(const Call& call, const BlockProduct& problem) {
                       size,
                       !problem.weight.first.runs_along_rows(),
                       has_whole_pieces(problem.weight)};
-  Method method = choose_method(shape, gpu(call).multiprocessors);
-  if (const char* forced = getenv("TUNE_METHOD"); forced && *forced) method = static_cast<Method>(atoi(forced));
+  const Method method = choose_method(shape, gpu(call).multiprocessors);
   const bool has_sums = in.slots > 1 && method != Method::stream && method != Method::sorted_stream;
   problem.in_chunks(has_sums ? kRoutingBytes + problem.out.columns * at_least(size, 4)
                              : ceil_div(kRoutingBytes, at_least<int64_t>(in.slots, 1)),

@@ -9,49 +9,91 @@ namespace sparring::cuda::blocks {
 
 using linear::lane;
 
-// A warp's 16 rows pass through shared memory 64 columns at a time, so that each is written in whole cache lines, and
-// so that one short loop holds every activation.
-template <class Element, class Shape>
+// A warp's 16 rows pass through shared memory 256 bytes at a time, so that each is written in whole cache lines. On
+// Hopper, the copy engine writes results that need only a scale, while the warp goes on to its next tile.
+template <class Element, class Shape, bool HasCopyEngine>
 class RowWriter {
  public:
-  static constexpr int kColumns = 64;
-  static constexpr int kWarpWords = 16 * kColumns;
+  static constexpr int kRowBytes = 256;
+  static constexpr int kEnginePitch = kRowBytes + 16;
+  static constexpr int kWarpBytes = 15 * (HasCopyEngine ? kEnginePitch : kRowBytes) + kRowBytes;
 
   // `own` is the member in the warp's row lane % 16, with a negative target if there is none.
   __device__ __forceinline__ static void run(const RowFinish& finish, const typename Shape::Sums& sums, float* staging,
                                              const Member<float>& own, int left) {
     const bool in_runs = has_whole_pieces(finish.out) && finish.out.columns % 8 == 0 && !finish.accumulates &&
                          (!finish.pre_activation || has_whole_pieces(finish.pre_activation));
+    const bool is_wide = finish.out.dtype == DType::float32;
     const int columns = min(Shape::kTokens, static_cast<int>(finish.out.columns) - left);
+    if constexpr (HasCopyEngine) {
+      if (in_runs && !finish.bias && finish.activation == Activation::none) {
+        if (is_wide) return send<float>(finish.out, sums, staging, own.target, own.in_scale, left, columns);
+#pragma unroll 1
+        for (bool is_last = !finish.pre_activation;; is_last = true) {
+          AnyMatrices target = finish.out;
+          if (!is_last) target.data = finish.pre_activation.data, target.row_stride = finish.pre_activation.row_stride;
+          send<Element>(target, sums, staging, own.target, own.in_scale * (is_last ? own.out_scale : 1), left, columns);
+          if (is_last) return;
+        }
+      }
+    }
+    await_staging();
     Member<float> members[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) members[pass] = member_in(own, lane() / 8 + 4 * pass);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const auto of_row = [&](auto value) { return __shfl_sync(kWholeWarp, value, lane() / 8 + 4 * pass); };
+      members[pass] = {0, of_row(own.target), of_row(own.in_scale), of_row(own.out_scale)};
+    }
 #pragma unroll 1
     for (int chunk = 0; chunk * kColumns < columns; ++chunk) {
       __syncwarp();
       stage(sums, shared_address(staging), chunk);
       __syncwarp();
-      if (!in_runs) {
-        write_singly(finish, staging, own, left + chunk * kColumns);
-      } else if (finish.out.dtype == DType::float32) {
-        write_runs<float>(finish, staging, members, left + chunk * kColumns);
-      } else {
-        write_runs<Element>(finish, staging, members, left + chunk * kColumns);
-      }
+      is_wide ? write_chunk<float>(finish, staging, members, left + chunk * kColumns, in_runs)
+              : write_chunk<Element>(finish, staging, members, left + chunk * kColumns, in_runs);
     }
   }
 
- private:
-  static constexpr int kPasses = 4;
-
-  // Free of bank conflicts for the pairs that go in, and for both kinds of runs that come out.
-  __device__ __forceinline__ static int place(int row, int column) {
-    return row * kColumns + (column ^ row % 4 * 8 ^ column / 32 * 4);
+  // Until the copy engine has read this lane's row.
+  __device__ __forceinline__ static void await_staging() {
+    if constexpr (HasCopyEngine) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   }
 
-  __device__ __forceinline__ static Member<float> member_in(const Member<float>& own, int row) {
-    return {0, __shfl_sync(kWholeWarp, own.target, row), __shfl_sync(kWholeWarp, own.in_scale, row),
-            __shfl_sync(kWholeWarp, own.out_scale, row)};
+ private:
+  static constexpr int kColumns = kRowBytes / sizeof(float);
+  static constexpr int kPasses = 4;
+
+  template <class Out>
+  __device__ __forceinline__ static void send(const AnyMatrices& target, const typename Shape::Sums& sums, float* staging,
+                                              int row, float own_scale, int left, int columns) {
+    constexpr int kChunk = at_most<int>(kRowBytes / sizeof(Out), Shape::kTokens);
+    const float scales[] = {__shfl_sync(kWholeWarp, own_scale, lane() / 4), __shfl_sync(kWholeWarp, own_scale, lane() / 4 + 8)};
+    Out* const own = reinterpret_cast<Out*>(staging + lane() / 4 * kEnginePitch / 4) + lane() % 4 * 2;
+#pragma unroll
+    for (int first = 0; first < Shape::kTokens; first += kChunk) {
+      if (first >= columns) break;
+      await_staging();
+      __syncwarp();
+#pragma unroll
+      for (int n = 0; n < kChunk / 4; ++n) {
+        const uint32_t* pair = &sums[0][first / 2 + 2 * n];
+        const float scaled[] = {__uint_as_float(pair[0]) * scales[n % 2], __uint_as_float(pair[1]) * scales[n % 2]};
+        store_run<2>(own + n % 2 * 8 * kEnginePitch / sizeof(Out) + n / 2 * 8, scaled);
+      }
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      __syncwarp();
+      if (lane() < 16 && row >= 0) {
+        asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(static_cast<Out*>(target.data) + row * target.row_stride + left + first),
+                     "r"(shared_address(staging) + lane() * kEnginePitch), "r"(min(columns - first, kChunk) * static_cast<int>(sizeof(Out)))
+                     : "memory");
+      }
+      asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+    }
+  }
+
+  // Free of bank conflicts for the pairs that go in, and for each way that they come out.
+  __device__ __forceinline__ static int place(int row, int column) {
+    return row * kColumns + (column ^ row % 4 * 8 ^ column / 32 * 4);
   }
 
   // Registers cannot be indexed, so a search finds the chunk's.
@@ -72,65 +114,66 @@ class RowWriter {
     }
   }
 
-  __device__ __forceinline__ static void write_singly(const RowFinish& finish, const float* staging,
-                                                      const Member<float>& own, int left) {
-#pragma unroll 2
-    for (int n = 0; n < kWarpWords / kWarp; ++n) {
-      const Member<float> member = member_in(own, n / 2);
-      const int column = n % 2 * kWarp + lane();
-      if (member.target >= 0 && left + column < finish.out.columns)
-        finish.apply(member, left + column, staging[place(n / 2, column)]);
-    }
-  }
-
-  // A lane has two runs of 4 columns in each of a few rows. In a half type they are adjacent, and make one store.
+  // A lane has 8 columns of each of a few rows: every eighth, or `in_runs` two runs of 4. In a half type those are
+  // adjacent, and make one store. A float32 result is a partial sum, with no bias or activation.
   template <class Out>
-  __device__ __forceinline__ static void write_runs(const RowFinish& finish, const float* staging,
-                                                    const Member<float> (&members)[kPasses], int left) {
+  __device__ __forceinline__ static void write_chunk(const RowFinish& finish, const float* staging,
+                                                     const Member<float> (&members)[kPasses], int left, bool in_runs) {
     constexpr int kGap = sizeof(Out) == 2 ? 4 : 32;
-    const int first = lane() % 8 * (sizeof(Out) == 2 ? 8 : 4);
+    const int first = lane() % 8 * (in_runs ? 16 / sizeof(Out) : 1);
     const int remaining = static_cast<int>(finish.out.columns) - left - first;
     float z[kPasses][8];
     const auto each = [&](const auto& change) {
 #pragma unroll
-      for (int n = 0; n < 8 * kPasses; ++n) z[n / 8][n % 8] = change(z[n / 8][n % 8], members[n / 8], n % 8);
+      for (int n = 0; n < 8 * kPasses; ++n) z[n / 8][n % 8] = change(z[n / 8][n % 8], n / 8, n % 8);
     };
     const auto write = [&](const AnyMatrices& target) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (members[pass].target < 0 || remaining <= 0) continue;
-        Out* row = static_cast<Out*>(target.data) + members[pass].target * target.row_stride + left + first;
-        store_run<16 / sizeof(Out)>(row, z[pass]);
-        if (sizeof(Out) == 4 && remaining > kGap) store_run<4>(row + kGap, z[pass] + 4);
+        Out* next = &target.as<Out>()(0, members[pass].target, left + first);
+        if (in_runs) {
+          store_run<16 / sizeof(Out)>(next, z[pass]);
+          if (sizeof(Out) == 4 && remaining > kGap) store_run<4>(next + kGap, z[pass] + 4);
+          continue;
+        }
+#pragma unroll
+        for (int n = 0; n < 8; ++n, next += 8 * target.column_stride) {
+          if (8 * n >= remaining) continue;
+          if constexpr (sizeof(Out) == 2) next->bits = static_cast<uint16_t>(pack_pair<Out>(z[pass][n], 0));
+          if constexpr (sizeof(Out) == 4) *next = z[pass][n] + (finish.accumulates ? *next : 0);
+        }
       }
     };
+    if (in_runs) {
 #pragma unroll
-    for (int n = 0; n < 2 * kPasses; ++n) {
-      const auto run = load_run<4>(staging + place(lane() / 8 + n / 2 * 4, first + n % 2 * kGap));
+      for (int n = 0; n < 2 * kPasses; ++n) {
+        const auto run = load_run<4>(staging + place(lane() / 8 + n / 2 * 4, first + n % 2 * kGap));
 #pragma unroll
-      for (int item = 0; item < 4; ++item) z[n / 2][n % 2 * 4 + item] = run.item[item] * members[n / 2].in_scale;
-    }
-    if (finish.bias) {
-      float bias[8];
-#pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        const int offset = n / 4 * kGap + n % 4;
-        bias[n] =
-            offset < remaining ? static_cast<float>(finish.bias.as<const Element>()(0, 0, left + first + offset)) : 0;
+        for (int item = 0; item < 4; ++item) z[n / 2][n % 2 * 4 + item] = run.item[item];
       }
-      each([&](float sum, const Member<float>& member, int n) {
-        return sum + (finish.bias_is_inside ? member.in_scale : 1) * bias[n];
-      });
+    } else {
+      each([&](float, int pass, int n) { return staging[place(lane() / 8 + 4 * pass, first + 8 * n)]; });
     }
+    each([&](float sum, int pass, int) { return sum * members[pass].in_scale; });
     if constexpr (sizeof(Out) == 2) {
+      if (finish.bias) {
+        float bias[8];
+#pragma unroll
+        for (int n = 0; n < 8; ++n) {
+          const int offset = in_runs ? n : 8 * n;
+          bias[n] = offset < remaining ? static_cast<float>(finish.bias.as<const Element>()(0, 0, left + first + offset)) : 0;
+        }
+        each([&](float sum, int pass, int n) { return sum + (finish.bias_is_inside ? members[pass].in_scale : 1) * bias[n]; });
+      }
       if (finish.pre_activation) write(finish.pre_activation);
       const auto activate_all = [&](Activation activation) {
-        each([&](float sum, const Member<float>&, int) { return activate<ScalarMath<float>>(activation, sum); });
+        each([&](float sum, int, int) { return activate<ScalarMath<float>>(activation, sum); });
       };
       if (finish.activation == Activation::relu) activate_all(Activation::relu);
       if (finish.activation == Activation::gelu) activate_all(Activation::gelu);
       if (finish.activation == Activation::silu) activate_all(Activation::silu);
-      each([&](float sum, const Member<float>& member, int) { return sum * member.out_scale; });
+      each([&](float sum, int pass, int) { return sum * members[pass].out_scale; });
     }
     write(finish.out);
   }

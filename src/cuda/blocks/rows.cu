@@ -9,7 +9,7 @@ namespace {
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kLaneColumns = 4;
 
-// A warp takes a few adjacent runs of one output.
+// A lane takes a run of one output. The rows of `sums` are padded to whole runs.
 template <class T>
 __global__ void __launch_bounds__(kThreads) add_triples_kernel(const __grid_constant__ BlockProduct problem,
                                                                const Matrices<const T> sums, const Numbering warps) {
@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(kThreads) add_triples_kernel(const __grid_cons
   const Gate& in = problem.choices.in;
   const OutputFinish<T> output(problem, at.row);
   const int lane = threadIdx.x % kWarp;
-  const int64_t column = at.column * kWarp * kLaneColumns + lane;
-  const auto remaining = static_cast<int>(at_most<int64_t>(sums.columns - column, kWarp * kLaneColumns));
+  const int64_t column = (at.column * kWarp + lane) * kLaneColumns;
+  const auto remaining = static_cast<int>(at_most<int64_t>(sums.columns - column, kLaneColumns));
   T totals[kLaneColumns] = {};
   for (int first = 0; first < in.slots; first += kWarp) {
     const int count = min(kWarp, static_cast<int>(in.slots) - first);
@@ -30,18 +30,26 @@ __global__ void __launch_bounds__(kThreads) add_triples_kernel(const __grid_cons
                                               : in.scale.load<T>(0, output.example, first + lane);
     const unsigned written = __ballot_sync(kWholeWarp, block >= 0 && output.block >= 0);
     const T* next = &sums(0, at.row * in.slots + first, column);
+    if (__all_sync(kWholeWarp, remaining == kLaneColumns) && __popc(written) == count) {
+#pragma unroll 8
+      for (int slot = 0; slot < count; ++slot, next += sums.row_stride) {
+        const Run<T, kLaneColumns> run = load_run<kLaneColumns>(next);
+        const T scale = __shfl_sync(kWholeWarp, own_scale, slot);
+#pragma unroll
+        for (int n = 0; n < kLaneColumns; ++n) totals[n] += scale * run.item[n];
+      }
+      continue;
+    }
 #pragma unroll 4
     for (int slot = 0; slot < count; ++slot, next += sums.row_stride) {
       const T scale = __shfl_sync(kWholeWarp, own_scale, slot);
 #pragma unroll
-      for (int n = 0; n < kLaneColumns; ++n) {
-        totals[n] += scale * ((written >> slot & 1) != 0 && n * kWarp < remaining ? next[n * kWarp] : 0);
-      }
+      for (int n = 0; n < kLaneColumns; ++n) totals[n] += scale * ((written >> slot & 1) != 0 && n < remaining ? next[n] : 0);
     }
   }
 #pragma unroll
   for (int n = 0; n < kLaneColumns; ++n) {
-    if (n * kWarp < remaining) output.apply(column + n * kWarp, totals[n]);
+    if (n < remaining) output.apply(column + n, totals[n]);
   }
 }
 

@@ -22,10 +22,10 @@ using ShapeOf = linear::TileShape<Size.members, Size.columns, 1, 1>;
 // A block's shared memory: the slots, the consumers' staging areas, a step's scales for each slot, and the barriers.
 template <class Element, class Shape, class Cores>
 struct Ring {
-  using Writer = RowWriter<Element, Shape>;
+  using Writer = RowWriter<Element, Shape, Cores::kHopper>;
   static constexpr int kRightAt = Shape::kRows * kPanelBytes;
   static constexpr int kSlotBytes = kRightAt + Shape::kTokens * kPanelBytes;
-  static constexpr int kStagingBytes = Shape::kWarps * Writer::kWarpWords * 4;
+  static constexpr int kStagingBytes = Shape::kWarps * Writer::kWarpBytes;
   static constexpr int kScaleBytes = kStepDepth * 4;
   static constexpr int kSlots = at_most((Cores::kSharedBytes - kStagingBytes) / (kSlotBytes + kScaleBytes + 16), 12);
   static constexpr int kScalesAt = kSlots * kSlotBytes + kStagingBytes;
@@ -41,7 +41,7 @@ struct Ring {
     return reinterpret_cast<float*>(memory + kScalesAt + pipeline.slot() * kScaleBytes);
   }
   __device__ __forceinline__ float* staging(int warp) const {
-    return reinterpret_cast<float*>(memory + kSlots * kSlotBytes) + warp * Writer::kWarpWords;
+    return reinterpret_cast<float*>(memory + kSlots * kSlotBytes + warp * Writer::kWarpBytes);
   }
 };
 
@@ -241,6 +241,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp + Job::kTeams * kGroupThr
   } else {
     Cores::template become_consumer<Shape, 216>();
     job.consume(ring, warp);
+    if constexpr (Cores::kHopper) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 }
 

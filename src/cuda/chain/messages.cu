@@ -46,63 +46,83 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// The lowest of the sources with the highest key. The whole warp must ask.
-template <class T, class Key>
-__device__ __forceinline__ int first_best(int begin, int end, const Key& key, T& highest) {
-  int best = begin;
+// The lowest of the sources with the highest key. each(visit) calls visit(source, key) on this lane's, in order.
+template <class T, class Each>
+__device__ __forceinline__ int first_best(const Each& each, T& highest) {
+  int best = 0;
   T own = -kInfinity<T>;
-#pragma unroll 4
-  for (int source = begin + threadIdx.x % kWarp; source < end; source += kWarp) {
-    const T candidate = key(source);
-    if (candidate > own) own = candidate, best = source;
-  }
+  each([&](int source, T key) {
+    if (key > own) own = key, best = source;
+  });
   highest = warp_max(own);
   return __reduce_min_sync(kWholeWarp, own == highest ? best : INT32_MAX);
 }
 
-// A warp follows a path. A draw is the best source once Gumbel noise has been added to each.
-template <class T, bool Draws>
-__global__ void __launch_bounds__(kWarp)
-    follow_kernel(const __grid_constant__ Paths<T> problem, const Numbering warps) {
-  constexpr int kStepsAhead = 6;
-  constexpr int kLine = 32 / sizeof(T);
+// A warp follows a path. A draw is the best source once Gumbel noise has been added to each. If a lane has at most Held
+// states, it loads its part of each message a step early; with Held = 0 there may be any number.
+template <class T, bool Draws, int Held>
+__global__ void __launch_bounds__(kWarp) follow_kernel(const __grid_constant__ Paths<T> problem, const Numbering warps) {
   const Scores<T>& scores = problem.scores;
   const Position at = warps[blockIdx.x];
   const int64_t sequence = at.row;
   const int states = scores.states();
+  const int lane = threadIdx.x;
   const bool has_path = problem.total(0, 0, sequence) > -kInfinity<T>;
   const RandomStream random(Draws ? problem.seeds(0, 0, sequence) : 0, at.column);
   const Sweep<T> backwards{scores, false, {}, {}, {}};
   LiveTurns<T> live({backwards, sequence, true});
-  int state = -1;
+  const auto clipped = [&](int64_t side) { return static_cast<int>(at_least<int64_t>(at_most<int64_t>(side, states), -states)); };
+  const int lower = clipped(scores.band.lower), upper = clipped(scores.band.upper);
+
+  int64_t step = scores.steps() - 1;
+  const T* message = &problem.forward(sequence, step, 0);
+  const T* transitions = scores.into(sequence, step).data;
+  int64_t* path = &problem.paths(sequence, at.column, step);
   const T* onward = scores.final ? &scores.final(0, sequence, 0) : nullptr;
   int64_t stride = scores.final.column_stride;
   int begin = 0, end = states;
+  T early[at_least(Held, 1)];
+  const auto load_early = [&](const T* row) {
+#pragma unroll
+    for (int n = 0; n < Held; ++n) early[n] = lane + n * kWarp < states ? row[lane + n * kWarp] : 0;
+  };
+  load_early(message);
 #pragma unroll 1
-  for (int64_t turn = 0, step = scores.steps() - 1; step >= 0; ++turn, --step) {
-    const T* message = &problem.forward(sequence, step, 0);
-    if (const int own = begin + threadIdx.x * kLine; step >= kStepsAhead && own < states)
-      prefetch(message - kStepsAhead * problem.forward.row_stride + own);
-    const bool is_live = live.next(turn) && has_path;
-    if (is_live) {
-      const auto score = [&](int source) {
-        return message[source] + (onward != nullptr ? onward[source * stride] : 0);
-      };
-      T highest;
-      state = first_best(begin, end, score, highest);
-      if (Draws && !is_infinite(highest)) {
-        const T shift = highest;
-        const auto noisy = [&](int source) {
-          return (score(source) - shift) - __logf(-log1pf(-random.uniform(step * states + source)));
-        };
-        state = first_best(begin, end, noisy, highest);
-      }
-      onward = &scores.into(sequence, step)(0, 0, state);
-      stride = scores.transitions.row_stride;
-      const Interval sources = scores.band.transposed().columns_of(state, states);
-      begin = static_cast<int>(sources.begin), end = static_cast<int>(sources.end);
+  for (int64_t turn = 0; step >= 0; ++turn, --step) {
+    T keys[at_least(Held, 1)];
+#pragma unroll
+    for (int n = 0; n < Held; ++n) {
+      const int source = lane + n * kWarp;
+      keys[n] = source >= begin && source < end ? early[n] + (onward != nullptr ? __ldg(onward + source * stride) : 0) : -kInfinity<T>;
     }
-    if (threadIdx.x == 0) problem.paths(sequence, at.column, step) = is_live ? state : -1;
+    if (step > 0) load_early(message - problem.forward.row_stride);
+    const auto each = [&](const auto& visit) {
+#pragma unroll
+      for (int n = 0; n < Held; ++n) visit(lane + n * kWarp, keys[n]);
+      if constexpr (Held == 0) {
+#pragma unroll 8
+        for (int source = begin + lane; source < end; source += kWarp) {
+          visit(source, message[source] + (onward != nullptr ? onward[source * stride] : 0));
+        }
+      }
+    };
+    int state = -1;
+    if (live.next(turn) && has_path) {
+      T highest;
+      state = first_best(each, highest);
+      if (Draws && !is_infinite(highest)) {
+        const auto each_noisy = [&, shift = highest](const auto& visit) {
+          each([&](int source, T key) { visit(source, (key - shift) - __logf(-log1pf(-random.uniform(step * states + source)))); });
+        };
+        state = first_best(each_noisy, highest);
+      }
+      onward = transitions + state * scores.transitions.column_stride;
+      stride = scores.transitions.row_stride;
+      // Step 0 has no transitions into it, but it is also the last turn.
+      begin = max(state - upper, 0), end = min(state + lower, states - 1) + 1;
+    }
+    if (lane == 0) *path = state;
+    message -= problem.forward.row_stride, transitions -= scores.step_stride, path -= problem.paths.column_stride;
   }
 }
 
@@ -137,8 +157,11 @@ void follow(const Call& call, const Paths<T>& given) {
   }
   const Numbering warps({1, problem.paths.batch, problem.paths.rows});
   const Grid grid{warps.count(), kWarp};
-  problem.seeds ? launch<follow_kernel<T, true>>(call, grid, problem, warps)
-                : launch<follow_kernel<T, false>>(call, grid, problem, warps);
+  const auto run = [&]<int Held>() {
+    problem.seeds ? launch<follow_kernel<T, true, Held>>(call, grid, problem, warps) : launch<follow_kernel<T, false, Held>>(call, grid, problem, warps);
+  };
+  if (scores.states() <= kWarp) return run.template operator()<1>();
+  scores.states() <= kMostResidentStates ? run.template operator()<kMostResidentStates / kWarp>() : run.template operator()<0>();
 }
 
 template <class T>

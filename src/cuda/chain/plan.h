@@ -20,7 +20,7 @@ struct Problem {
 
 inline Method choose_method(const Problem& problem) {
   // Below this, a step on one multiprocessor takes less time than a meeting of them all.
-  constexpr int64_t kFewestGridStates = 257;
+  constexpr int64_t kFewestGridStates = 129;
   if (problem.is_banded || problem.varies_by_step || problem.states == 0) return Method::general;
   if (problem.is_float32 && problem.states <= kMostResidentStates) return Method::resident;
   return !problem.varies_by_sequence && problem.states >= kFewestGridStates ? Method::grid : Method::general;
