@@ -15,7 +15,8 @@ using Type = Operands::Type;
 using Use = Operands::Use;
 
 // In the order of `Semiring`.
-constexpr auto kNames = std::to_array<std::string_view>({"log", "max_plus", "min_plus", "max_times", "sample", "real", "max_min"});
+constexpr auto kNames =
+    std::to_array<std::string_view>({"log", "max_plus", "min_plus", "max_times", "sample", "real", "max_min"});
 
 std::string name_of(Semiring semiring) {
   const auto index = static_cast<size_t>(semiring);

@@ -15,13 +15,20 @@ enum class Regime {
 };
 
 inline constexpr int kSmallSide = 64;
+inline constexpr int64_t kThinSide = 4;
 
 inline Regime choose_regime(Shape out, int64_t depth, int64_t element_bytes) {
-  constexpr int64_t kThinSide = 4;
   constexpr int64_t kTinyTerms = int64_t{1} << 22;
   if (std::min(out.rows, out.columns) <= kThinSide || out.count() <= kTinyTerms / depth) return Regime::lines;
   const int64_t side = element_bytes == 4 ? kSmallSide : kSmallSide * 3 / 4;
   return std::max({out.rows, out.columns, depth}) <= side ? Regime::small : Regime::tiles;
+}
+
+// A side less the few lines beyond its last whole tile, if it is short enough for one more tile to matter. Tiles have a
+// side of 128, or of `least_side` if that holds the whole side.
+inline int64_t side_without_fringe(int64_t side, int64_t least_side) {
+  const int64_t whole = side < 128 ? side / least_side * least_side : side / 128 * 128;
+  return whole > 0 && whole <= 256 && side - whole <= kThinSide ? whole : side;
 }
 
 // The reduction axis in `count` parts of `length` terms; the last may be shorter.

@@ -1,4 +1,6 @@
 // The max and min products, and their gradient.
+#include "cuda/fringes.cuh"
+#include "cuda/kernels.h"
 #include "cuda/reductions.cuh"
 #include "cuda/select_tiles.cuh"
 #include "cuda/small.cuh"
@@ -80,6 +82,8 @@ void select_product(const Call& call, Semiring semiring, const Product<T>& produ
       case Regime::small:
         return select_small<S>(call, product);
       case Regime::tiles:
+        if (run_with_fringes(product, 64, [&](const Product<T>& part) { select_product(call, semiring, part); }))
+          return;
         return select_tiles::run<S>(call, product);
     }
   });

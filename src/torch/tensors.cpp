@@ -104,7 +104,8 @@ std::optional<View> view_of(const std::optional<Tensor>& tensor) {
 
 Tensor allocate(std::span<const int64_t> sizes, DType dtype, Device device) {
   constexpr double kNoIndex = 77;
-  return new_tensor(sizes, dtype, device, dtype <= DType::bfloat16 ? std::numeric_limits<double>::quiet_NaN() : kNoIndex);
+  return new_tensor(sizes, dtype, device,
+                    dtype <= DType::bfloat16 ? std::numeric_limits<double>::quiet_NaN() : kNoIndex);
 }
 
 Tensor realigned(const Tensor& tensor) {

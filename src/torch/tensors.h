@@ -30,7 +30,8 @@ Tensor allocate(std::span<const int64_t> sizes, DType dtype, Device device);
 inline Tensor allocate_nothing(const View& like) { return allocate(std::array{int64_t{0}}, like.dtype, like.device); }
 
 // A row-major tensor like `like`, to which `view` is set, if it is wanted and there is one. Otherwise nothing.
-inline Tensor allocate_gradient(int64_t wanted, const std::optional<View>& like, std::optional<View>& view, const View& input) {
+inline Tensor allocate_gradient(int64_t wanted, const std::optional<View>& like, std::optional<View>& view,
+                                const View& input) {
   if (wanted == 0 || !like) return allocate_nothing(input);
   Tensor tensor = allocate(std::span(like->sizes).first(like->rank), like->dtype, like->device);
   view = view_of(tensor);

@@ -50,7 +50,8 @@ inline double definition(Semiring semiring, const Array<float>& a, const Array<f
   }
   const auto [lowest, highest] = std::minmax_element(terms.begin(), terms.end());
   if (semiring == Semiring::min_plus) return *lowest;
-  if (semiring == Semiring::max_plus || semiring == Semiring::max_times || semiring == Semiring::max_min) return *highest;
+  if (semiring == Semiring::max_plus || semiring == Semiring::max_times || semiring == Semiring::max_min)
+    return *highest;
   double total = 0;
   for (const double term : terms) total += multiplies ? term : std::exp(term - *highest);
   return multiplies ? total : *highest + std::log(total);
@@ -63,8 +64,8 @@ void for_each_element(const Array<float>& array, const Visit& visit) {
   }
 }
 
-inline constexpr Semiring kSemirings[] = {Semiring::log,       Semiring::max_plus, Semiring::min_plus,
-                                          Semiring::max_times, Semiring::sample,   Semiring::real, Semiring::max_min};
+inline constexpr Semiring kSemirings[] = {Semiring::log,    Semiring::max_plus, Semiring::min_plus, Semiring::max_times,
+                                          Semiring::sample, Semiring::real,     Semiring::max_min};
 
 inline double tolerance(double value) { return 5e-5 + 2e-6 * std::abs(value); }
 

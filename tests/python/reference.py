@@ -29,6 +29,7 @@ KERNEL_SHAPES = {
     "small": (611, 19, 21, 18),
     "small_widest": (37, 47, 64, 63),
     "tiles": (3, 150, 64, 160),
+    "tiles_fringed": (5, 131, 70, 129),
     "tiles_odd": (1, 577, 35, 531),
     "tiles_packed": (2, 660, 7, 700),
     "tiles_deep": (1, 12, 700, 650),

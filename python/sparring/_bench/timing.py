@@ -11,6 +11,7 @@ from sparring._bench.case import Run
 _SAMPLES = 7
 _SAMPLE_MICROSECONDS = 5_000
 _REST_SECONDS = 0.02
+_LEAD_CYCLES = 500_000  # the GPU spins for these while the first replays are queued
 
 
 def _median_of_batches(time_batch: Callable[[int], float], most_calls: int = 1000) -> float:
@@ -51,7 +52,10 @@ def time_graph_replays(run: Run) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def time_batch(calls: int) -> float:
-        time.sleep(_REST_SECONDS)
+        rested = time.perf_counter() + _REST_SECONDS
+        while time.perf_counter() < rested:  # a processor that slept would be slow to launch
+            pass
+        torch.cuda._sleep(_LEAD_CYCLES)
         start.record()
         for _ in range(calls):
             graph.replay()

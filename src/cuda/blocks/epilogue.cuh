@@ -9,14 +9,15 @@ namespace sparring::cuda::blocks {
 
 using linear::lane;
 
-// A warp's 16 rows pass through shared memory 256 bytes at a time, so that each is written in whole cache lines. On
-// Hopper, the copy engine writes results that need only a scale, while the warp goes on to its next tile.
-template <class Element, class Shape, bool HasCopyEngine>
+// A warp's 16 rows pass through shared memory 256 bytes at a time, so that each is written in whole cache lines.
+// Results that need only a scale are rounded first. The rest pass as float32, so that one short loop holds every
+// activation.
+template <class Element, class Shape>
 class RowWriter {
  public:
   static constexpr int kRowBytes = 256;
-  static constexpr int kEnginePitch = kRowBytes + 16;
-  static constexpr int kWarpBytes = 15 * (HasCopyEngine ? kEnginePitch : kRowBytes) + kRowBytes;
+  static constexpr int kRoundedPitch = kRowBytes + 16;
+  static constexpr int kWarpBytes = 15 * kRoundedPitch + kRowBytes;
 
   // `own` is the member in the warp's row lane % 16, with a negative target if there is none.
   __device__ __forceinline__ static void run(const RowFinish& finish, const typename Shape::Sums& sums, float* staging,
@@ -25,19 +26,15 @@ class RowWriter {
                          (!finish.pre_activation || has_whole_pieces(finish.pre_activation));
     const bool is_wide = finish.out.dtype == DType::float32;
     const int columns = min(Shape::kTokens, static_cast<int>(finish.out.columns) - left);
-    if constexpr (HasCopyEngine) {
-      if (in_runs && !finish.bias && finish.activation == Activation::none) {
-        if (is_wide) return send<float>(finish.out, sums, staging, own.target, own.in_scale, left, columns);
+    if (in_runs && !is_wide && !finish.bias && finish.activation == Activation::none) {
 #pragma unroll 1
-        for (bool is_last = !finish.pre_activation;; is_last = true) {
-          AnyMatrices target = finish.out;
-          if (!is_last) target.data = finish.pre_activation.data, target.row_stride = finish.pre_activation.row_stride;
-          send<Element>(target, sums, staging, own.target, own.in_scale * (is_last ? own.out_scale : 1), left, columns);
-          if (is_last) return;
-        }
+      for (bool is_last = !finish.pre_activation;; is_last = true) {
+        auto* const data = static_cast<Element*>(is_last ? finish.out.data : finish.pre_activation.data);
+        write_rounded(data + left, is_last ? finish.out.row_stride : finish.pre_activation.row_stride, sums, staging,
+                      own.target, own.in_scale * (is_last ? own.out_scale : 1), columns);
+        if (is_last) return;
       }
     }
-    await_staging();
     Member<float> members[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -54,40 +51,37 @@ class RowWriter {
     }
   }
 
-  // Until the copy engine has read this lane's row.
-  __device__ __forceinline__ static void await_staging() {
-    if constexpr (HasCopyEngine) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-  }
-
  private:
   static constexpr int kColumns = kRowBytes / sizeof(float);
   static constexpr int kPasses = 4;
 
-  template <class Out>
-  __device__ __forceinline__ static void send(const AnyMatrices& target, const typename Shape::Sums& sums, float* staging,
-                                              int row, float own_scale, int left, int columns) {
-    constexpr int kChunk = at_most<int>(kRowBytes / sizeof(Out), Shape::kTokens);
-    const float scales[] = {__shfl_sync(kWholeWarp, own_scale, lane() / 4), __shfl_sync(kWholeWarp, own_scale, lane() / 4 + 8)};
-    Out* const own = reinterpret_cast<Out*>(staging + lane() / 4 * kEnginePitch / 4) + lane() % 4 * 2;
+  __device__ __forceinline__ static void write_rounded(Element* out, int64_t pitch, const typename Shape::Sums& sums,
+                                                       float* staging, int own_target, float own_scale, int columns) {
+    constexpr int kChunk = at_most<int>(kRowBytes / sizeof(Element), Shape::kTokens);
+    constexpr int kPitch = kRoundedPitch / sizeof(Element);
+    const float scales[] = {__shfl_sync(kWholeWarp, own_scale, lane() / 4),
+                            __shfl_sync(kWholeWarp, own_scale, lane() / 4 + 8)};
+    auto* const rows = reinterpret_cast<Element*>(staging);
+    const int column = lane() % 16 * 8;
 #pragma unroll
     for (int first = 0; first < Shape::kTokens; first += kChunk) {
       if (first >= columns) break;
-      await_staging();
       __syncwarp();
 #pragma unroll
       for (int n = 0; n < kChunk / 4; ++n) {
         const uint32_t* pair = &sums[0][first / 2 + 2 * n];
         const float scaled[] = {__uint_as_float(pair[0]) * scales[n % 2], __uint_as_float(pair[1]) * scales[n % 2]};
-        store_run<2>(own + n % 2 * 8 * kEnginePitch / sizeof(Out) + n / 2 * 8, scaled);
+        store_run<2>(rows + (lane() / 4 + n % 2 * 8) * kPitch + n / 2 * 8 + lane() % 4 * 2, scaled);
       }
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       __syncwarp();
-      if (lane() < 16 && row >= 0) {
-        asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(static_cast<Out*>(target.data) + row * target.row_stride + left + first),
-                     "r"(shared_address(staging) + lane() * kEnginePitch), "r"(min(columns - first, kChunk) * static_cast<int>(sizeof(Out)))
-                     : "memory");
+#pragma unroll
+      for (int pair = 0; pair < 16; pair += 2) {
+        const int row = pair + lane() / 16;
+        const int target = __shfl_sync(kWholeWarp, own_target, row);
+        if (target < 0 || first + column >= columns) continue;
+        *reinterpret_cast<uint4*>(out + target * pitch + first + column) =
+            *reinterpret_cast<const uint4*>(rows + row * kPitch + column);
       }
-      asm volatile("cp.async.bulk.commit_group;" ::: "memory");
     }
   }
 
@@ -162,9 +156,12 @@ class RowWriter {
 #pragma unroll
         for (int n = 0; n < 8; ++n) {
           const int offset = in_runs ? n : 8 * n;
-          bias[n] = offset < remaining ? static_cast<float>(finish.bias.as<const Element>()(0, 0, left + first + offset)) : 0;
+          bias[n] =
+              offset < remaining ? static_cast<float>(finish.bias.as<const Element>()(0, 0, left + first + offset)) : 0;
         }
-        each([&](float sum, int pass, int n) { return sum + (finish.bias_is_inside ? members[pass].in_scale : 1) * bias[n]; });
+        each([&](float sum, int pass, int n) {
+          return sum + (finish.bias_is_inside ? members[pass].in_scale : 1) * bias[n];
+        });
       }
       if (finish.pre_activation) write(finish.pre_activation);
       const auto activate_all = [&](Activation activation) {

@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads) add_triples_kernel(const __grid_cons
     for (int slot = 0; slot < count; ++slot, next += sums.row_stride) {
       const T scale = __shfl_sync(kWholeWarp, own_scale, slot);
 #pragma unroll
-      for (int n = 0; n < kLaneColumns; ++n) totals[n] += scale * ((written >> slot & 1) != 0 && n < remaining ? next[n] : 0);
+      for (int n = 0; n < kLaneColumns; ++n)
+        totals[n] += scale * ((written >> slot & 1) != 0 && n < remaining ? next[n] : 0);
     }
   }
 #pragma unroll

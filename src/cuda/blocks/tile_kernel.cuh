@@ -22,7 +22,7 @@ using ShapeOf = linear::TileShape<Size.members, Size.columns, 1, 1>;
 // A block's shared memory: the slots, the consumers' staging areas, a step's scales for each slot, and the barriers.
 template <class Element, class Shape, class Cores>
 struct Ring {
-  using Writer = RowWriter<Element, Shape, Cores::kHopper>;
+  using Writer = RowWriter<Element, Shape>;
   static constexpr int kRightAt = Shape::kRows * kPanelBytes;
   static constexpr int kSlotBytes = kRightAt + Shape::kTokens * kPanelBytes;
   static constexpr int kStagingBytes = Shape::kWarps * Writer::kWarpBytes;
@@ -241,7 +241,6 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp + Job::kTeams * kGroupThr
   } else {
     Cores::template become_consumer<Shape, 216>();
     job.consume(ring, warp);
-    if constexpr (Cores::kHopper) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 }
 

@@ -58,10 +58,14 @@ __device__ __forceinline__ int first_best(const Each& each, T& highest) {
   return __reduce_min_sync(kWholeWarp, own == highest ? best : INT32_MAX);
 }
 
+template <class T>
+__device__ T kNoScore = 0;
+
 // A warp follows a path. A draw is the best source once Gumbel noise has been added to each. If a lane has at most Held
 // states, it loads its part of each message a step early; with Held = 0 there may be any number.
 template <class T, bool Draws, int Held>
-__global__ void __launch_bounds__(kWarp) follow_kernel(const __grid_constant__ Paths<T> problem, const Numbering warps) {
+__global__ void __launch_bounds__(kWarp)
+    follow_kernel(const __grid_constant__ Paths<T> problem, const Numbering warps) {
   const Scores<T>& scores = problem.scores;
   const Position at = warps[blockIdx.x];
   const int64_t sequence = at.row;
@@ -71,29 +75,34 @@ __global__ void __launch_bounds__(kWarp) follow_kernel(const __grid_constant__ P
   const RandomStream random(Draws ? problem.seeds(0, 0, sequence) : 0, at.column);
   const Sweep<T> backwards{scores, false, {}, {}, {}};
   LiveTurns<T> live({backwards, sequence, true});
-  const auto clipped = [&](int64_t side) { return static_cast<int>(at_least<int64_t>(at_most<int64_t>(side, states), -states)); };
+  const auto clipped = [&](int64_t side) {
+    return static_cast<int>(at_least<int64_t>(at_most<int64_t>(side, states), -states));
+  };
   const int lower = clipped(scores.band.lower), upper = clipped(scores.band.upper);
 
   int64_t step = scores.steps() - 1;
   const T* message = &problem.forward(sequence, step, 0);
   const T* transitions = scores.into(sequence, step).data;
   int64_t* path = &problem.paths(sequence, at.column, step);
-  const T* onward = scores.final ? &scores.final(0, sequence, 0) : nullptr;
-  int64_t stride = scores.final.column_stride;
+  const T* onward = scores.final ? &scores.final(0, sequence, 0) : &kNoScore<T>;
+  int64_t stride = scores.final ? scores.final.column_stride : 0;
   int begin = 0, end = states;
   T early[at_least(Held, 1)];
   const auto load_early = [&](const T* row) {
 #pragma unroll
-    for (int n = 0; n < Held; ++n) early[n] = lane + n * kWarp < states ? row[lane + n * kWarp] : 0;
+    for (int n = 0; n < Held; ++n) early[n] = row[min(lane + n * kWarp, states - 1)];
   };
   load_early(message);
 #pragma unroll 1
   for (int64_t turn = 0; step >= 0; ++turn, --step) {
     T keys[at_least(Held, 1)];
+    // Loads that are clamped, and not skipped, all go out together.
+#pragma unroll
+    for (int n = 0; n < Held; ++n) keys[n] = onward[max(min(lane + n * kWarp, end - 1), begin) * stride];
 #pragma unroll
     for (int n = 0; n < Held; ++n) {
       const int source = lane + n * kWarp;
-      keys[n] = source >= begin && source < end ? early[n] + (onward != nullptr ? __ldg(onward + source * stride) : 0) : -kInfinity<T>;
+      keys[n] = source >= begin && source < end ? early[n] + keys[n] : -kInfinity<T>;
     }
     if (step > 0) load_early(message - problem.forward.row_stride);
     const auto each = [&](const auto& visit) {
@@ -102,7 +111,7 @@ __global__ void __launch_bounds__(kWarp) follow_kernel(const __grid_constant__ P
       if constexpr (Held == 0) {
 #pragma unroll 8
         for (int source = begin + lane; source < end; source += kWarp) {
-          visit(source, message[source] + (onward != nullptr ? onward[source * stride] : 0));
+          visit(source, message[source] + onward[source * stride]);
         }
       }
     };
@@ -112,14 +121,17 @@ __global__ void __launch_bounds__(kWarp) follow_kernel(const __grid_constant__ P
       state = first_best(each, highest);
       if (Draws && !is_infinite(highest)) {
         const auto each_noisy = [&, shift = highest](const auto& visit) {
-          each([&](int source, T key) { visit(source, (key - shift) - __logf(-log1pf(-random.uniform(step * states + source)))); });
+          each([&](int source, T key) {
+            visit(source, (key - shift) - __logf(-log1pf(-random.uniform(step * states + source))));
+          });
         };
         state = first_best(each_noisy, highest);
       }
       onward = transitions + state * scores.transitions.column_stride;
       stride = scores.transitions.row_stride;
-      // Step 0 has no transitions into it, but it is also the last turn.
       begin = max(state - upper, 0), end = min(state + lower, states - 1) + 1;
+      // The first state of a path may have no sources, and earlier steps are then skipped.
+      if (begin >= end) onward = &kNoScore<T>, stride = 0;
     }
     if (lane == 0) *path = state;
     message -= problem.forward.row_stride, transitions -= scores.step_stride, path -= problem.paths.column_stride;
@@ -146,6 +158,7 @@ void posterior(const Call& call, const Posterior<T>& problem) {
 
 template <class T>
 void follow(const Call& call, const Paths<T>& given) {
+  if (given.scores.states() == 0) return fill(call, given.paths, -1);
   Paths<T> problem = given;
   Scores<T>& scores = problem.scores;
   // Each step reads a column.
@@ -158,10 +171,13 @@ void follow(const Call& call, const Paths<T>& given) {
   const Numbering warps({1, problem.paths.batch, problem.paths.rows});
   const Grid grid{warps.count(), kWarp};
   const auto run = [&]<int Held>() {
-    problem.seeds ? launch<follow_kernel<T, true, Held>>(call, grid, problem, warps) : launch<follow_kernel<T, false, Held>>(call, grid, problem, warps);
+    problem.seeds ? launch<follow_kernel<T, true, Held>>(call, grid, problem, warps)
+                  : launch<follow_kernel<T, false, Held>>(call, grid, problem, warps);
   };
   if (scores.states() <= kWarp) return run.template operator()<1>();
-  scores.states() <= kMostResidentStates ? run.template operator()<kMostResidentStates / kWarp>() : run.template operator()<0>();
+  if (scores.states() <= 4 * kWarp) return run.template operator()<4>();
+  scores.states() <= kMostResidentStates ? run.template operator()<kMostResidentStates / kWarp>()
+                                         : run.template operator()<0>();
 }
 
 template <class T>
