@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparring._activations import NONE, activation_number
 from sparring._blocks_ops import BlockLinear
 from sparring._checks import FLOATS, autocast_linear, check_like, check_tensor
-from sparring._linear import activation_number
-from sparring._linear_ops import NONE
-from sparring._operator import MaybeTensor, is_tracked
+from sparring._operator import MaybeTensor, hidden_from_dynamo, is_tracked
 
 
 def block_sparse_linear(
@@ -26,11 +25,12 @@ def block_sparse_linear(
 ) -> Tensor:
     """A linear layer in which each example brings L input blocks, asks for M output blocks, and pays for those alone.
 
-        y[m] = out_scale[m] * activation(bias[out_index[m]] + sum(in_scale[l] * weight[out_index[m], in_index[l]] @ x[l]))
+        total[m] = bias[out_index[m]] + sum over l of in_scale[l] * weight[out_index[m], in_index[l]] @ x[l]
+        y[m] = out_scale[m] * activation(total[m])
 
     `weight` is `[out_blocks, in_blocks, out_size, in_size]`. `bias` is `[out_blocks, out_size]`, or
-    `[out_blocks, in_blocks, out_size]` to go inside the sum. With `in_index` `[..., L]`, `x` is `[..., L, in_size]`; with
-    `out_index` `[..., M]`, the result is `[..., M, out_size]`. A side without an index has one block and no slot axis.
+    `[out_blocks, in_blocks, out_size]` to go inside the sum. With `in_index` `[..., L]`, `x` is `[..., L, in_size]`;
+    with `out_index` `[..., M]`, the result is `[..., M, out_size]`. A side without one has one block, no slot axis.
 
     Index -1 is an empty slot. Any other index out of range raises on a CPU, and gives NaN outputs on a GPU.
     """
@@ -80,8 +80,7 @@ def _checked_side(side: str, index: Any, scale: Any, blocks: int, leading: tuple
     return scale.double() if weight.dtype == torch.float64 else scale
 
 
-# Dynamo must not look inside: whether derivatives are wanted is only known once the transforms around have run.
-@torch.compiler.allow_in_graph
+@hidden_from_dynamo
 def _block_linear(
     x: Tensor,
     weight: Tensor,

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparring._linear_ops import NONE, activate, map_one_by_one, through_activation
+from sparring._activations import NONE, activate, through_activation
 from sparring._native import ops
-from sparring._operator import Call, MaybeTensor, Operator, add
+from sparring._operator import Call, MaybeTensor, Operator, add, bits_of, map_one_by_one, map_with_shared
 
 
 class Layer(NamedTuple):
@@ -49,11 +49,10 @@ class BlockLinear(Operator):
         if in_dims[1] is not None or in_dims[2] is not None:
             return map_one_by_one(call, size, in_dims, *arguments)
 
-        def with_shared(x: Tensor, *rest: Any) -> Any:
-            results = call(x, *arguments[1:3], *rest)
-            return results if arguments[-1] else results[0]
+        def without_the_empty(*own: Any) -> Any:
+            return call(*own) if arguments[-1] else call(*own)[0]
 
-        results, dims = super().vmap(with_shared, size, (in_dims[0], *in_dims[3:]), arguments[0], *arguments[3:])
+        results, dims = map_with_shared(without_the_empty, size, in_dims, arguments, 2)
         return (results, dims) if arguments[-1] else ((results, results.new_empty(size, 0)), (0, 0))
 
     @staticmethod
@@ -68,7 +67,7 @@ class BlockLinear(Operator):
             return ()
         if before is None and (ctx.activation != NONE or needed[6]):
             before = _before_activation(layer)
-        wanted = sum(needed[place] << bit for bit, place in enumerate(_DIFFERENTIABLE))
+        wanted = bits_of(needed[place] for place in _DIFFERENTIABLE)
         # A gradient in the weight's own layout need not be copied when it is accumulated.
         transposes = bool(layer.weight.stride(2) == 1 and layer.weight.stride(3) != 1)
         results = BlockGradients.call(*layer, before, grads[0], ctx.activation, wanted, transposes)

@@ -7,19 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparring._activations import ACTIVATIONS, RELU, activate, activation_number
 from sparring._checks import FLOATS, allows_tf32, autocast_linear, check_like, check_tensor
-from sparring._linear_ops import (
-    ACTIVATIONS,
-    MASKED,
-    RELU,
-    SCALED_DTYPES,
-    Linear,
-    ScaledLinear,
-    TracedLinear,
-    activate,
-)
+from sparring._linear_ops import MASKED, SCALED_DTYPES, Linear, ScaledLinear, TracedLinear
 from sparring._native import ops
-from sparring._operator import MaybeTensor, is_plain, is_tracked
+from sparring._operator import MaybeTensor, hidden_from_dynamo, is_plain, is_tracked
 from sparring._packed import Packed
 from sparring._sharded import is_sharded, linear_sharding
 
@@ -76,13 +68,12 @@ def apply_packed(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     has_scales = x_scale is not None or weight_scale is not None
-    out: Tensor
     # Checking and reshaping here would take longer than a small product. If C++ refuses, the checks below say why.
     try:
         if out_dtype is None and not has_scales:
             if is_plain(x, values, bias):
                 options = format | ACTIVATIONS[activation] << 4 | allows_tf32(x) << 8
-                out = _quick_linear(x, values, pattern, bias, rows, columns, options)
+                out: Tensor = _quick_linear(x, values, pattern, bias, rows, columns, options)
                 return out
         elif (
             is_plain(x, values, bias, x_scale, weight_scale)
@@ -91,15 +82,14 @@ def apply_packed(
             and out_dtype is not None
         ):
             sizes = (rows, columns, ACTIVATIONS[activation], SCALED_DTYPES[out_dtype])
-            out = ScaledLinear.call_below_autograd(x, values, pattern, bias, x_scale, weight_scale, *sizes)
-            return out
+            scaled: Tensor = ScaledLinear.call_below_autograd(x, values, pattern, bias, x_scale, weight_scale, *sizes)
+            return scaled
     except _REFUSALS:
         pass
 
     number = activation_number(activation)
-    x, values, bias = (
-        autocast_linear(tensor) if values.is_floating_point() else tensor for tensor in (x, values, bias)
-    )
+    if values.is_floating_point():
+        x, values, bias = autocast_linear(x), autocast_linear(values), autocast_linear(bias)
     _check_x(x, values, columns)
     own_dtype = values.dtype if values.is_floating_point() else torch.int32
     if values.dtype == torch.int8 and out_dtype in FLOATS:
@@ -135,8 +125,8 @@ def masked_linear(
 ) -> Tensor:
     """`activation(x @ (weight * mask).T + bias)`, fused, for weights and masks that change between calls.
 
-    A bool mask selects: a masked-out weight is ignored, even if it is NaN, and its gradient is 0. A mask of the weight's
-    dtype multiplies, and can have a gradient. `dense_grad=True` leaves the weight's gradient unmasked.
+    A bool mask selects: a masked-out weight is ignored, even if it is NaN, and its gradient is 0. A mask of the
+    weight's dtype multiplies, and can have a gradient. `dense_grad=True` leaves the weight's gradient unmasked.
     `activation` is None, "relu", "gelu" or "silu".
     """
     try:
@@ -158,15 +148,9 @@ def masked_linear(
         check_like("bias", bias, (weight.dtype,), weight.shape[:1], "the weight", weight)
     if is_sharded(x, weight, mask, bias):
         sharding = linear_sharding(x, weight, mask, bias)
-        out = sharding.run(partial(masked_linear, activation=activation, dense_grad=dense_grad))
-        return out
+        whole: Tensor = sharding.run(partial(masked_linear, activation=activation, dense_grad=dense_grad))
+        return whole
     return _linear(x, weight, mask, bias, MASKED, weight.shape[0], number, bool(dense_grad))
-
-
-def activation_number(activation: object) -> int:
-    if not (activation is None or isinstance(activation, str)) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation: expected None, 'relu', 'gelu' or 'silu', got {activation!r}")
-    return ACTIVATIONS[activation]
 
 
 def _check_x(x: Tensor, weight: Tensor, columns: int) -> None:
@@ -198,8 +182,7 @@ def _as_tokens(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
 
 
-# Dynamo must not look inside these: whether derivatives are wanted is only known once the transforms around have run.
-@torch.compiler.allow_in_graph
+@hidden_from_dynamo
 def _linear(
     x: Tensor,
     values: Tensor,
@@ -227,7 +210,7 @@ def _linear(
     return out if x.dim() == 2 else out.view(*x.shape[:-1], rows)
 
 
-@torch.compiler.allow_in_graph
+@hidden_from_dynamo
 def _scaled_linear(
     x: Tensor,
     values: Tensor,

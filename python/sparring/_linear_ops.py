@@ -1,20 +1,17 @@
 """The rules of the operators in src/torch/linear.cpp. x is [tokens, columns]."""
 
 from collections.abc import Sequence
-from math import pi, sqrt
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from sparring._activations import NONE, RELU, through_activation
 from sparring._native import ops
-from sparring._operator import Call, MaybeTensor, Operator, add, is_tracked
+from sparring._operator import Call, MaybeTensor, Operator, add, bits_of, is_tracked, map_one_by_one
 
 # As numbered in sparring/linear.h and sparring/view.h.
 SPARSE24, BITMAP, MASKED = range(3)
-ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "silu": 3}
-NONE, RELU, GELU, SILU = ACTIVATIONS.values()
 SCALED_DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 3}
 
 
@@ -27,24 +24,6 @@ class Options(NamedTuple):
     activation: int
     allow_tf32: bool
     dense_grad: bool
-
-
-def activate(activation: int, z: Tensor) -> Tensor:
-    return z if activation == NONE else (functional.relu, functional.gelu, functional.silu)[activation - RELU](z)
-
-
-def through_activation(activation: int, z: Any, change: Tensor) -> Tensor:
-    """`change` times the activation's slope at z, in a form that can be differentiated again."""
-    if activation == NONE:
-        return change
-    if activation == RELU:
-        return torch.where(z <= 0, 0, change)
-    z = z.to(torch.promote_types(z.dtype, torch.float32))
-    if activation == GELU:
-        slope = torch.erfc(z / -sqrt(2)) / 2 + z * torch.exp(z * z / -2) / sqrt(2 * pi)
-    else:
-        slope = z.sigmoid() * (1 + z * (-z).sigmoid())
-    return (change * slope).to(change.dtype)
 
 
 def _apply_mask(values: Tensor, mask: Tensor) -> Tensor:
@@ -80,8 +59,7 @@ def _gradients(ctx: Any, kept: Sequence[Any], grad: Any, grad_before: MaybeTenso
     before = _before_activation(options, kept)
     if grad_before is None and not is_tracked(x, values, pattern, before, grad):
         x = grad.new_empty(()).expand(grad.shape[0], options.columns) if x is None else x
-        bits = sum(flag << place for place, flag in enumerate(wanted))
-        results = LinearGradients.call(x, values, pattern, before, grad, *options, bits)
+        results = LinearGradients.call(x, values, pattern, before, grad, *options, bits_of(wanted))
         return [result if flag else None for result, flag in zip(results, wanted, strict=True)]
 
     grad = add(None if grad is None else through_activation(options.activation, before, grad), grad_before)
@@ -122,16 +100,6 @@ def map_over_tokens(call: Call, size: int, in_dims: Sequence[int | None], *argum
             return results.unflatten(0, x.shape[:2]), 0
         return tuple(result.unflatten(0, x.shape[:2]) for result in results), (0,) * len(results)
     return map_one_by_one(call, size, in_dims, *arguments)
-
-
-def map_one_by_one(call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-    results = [
-        call(*(value if dim is None else value.select(dim, n) for value, dim in zip(arguments, in_dims, strict=True)))
-        for n in range(size)
-    ]
-    if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    return tuple(torch.stack(column) for column in zip(*results, strict=True)), (0,) * len(results[0])
 
 
 class Linear(Operator):

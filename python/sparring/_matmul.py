@@ -8,7 +8,7 @@ from torch import Tensor
 from sparring._banded import Banded
 from sparring._broadcast import Folded
 from sparring._checks import allows_tf32, check_alike, check_float_tensor, check_generator, float32_under_autocast
-from sparring._operator import draw_seeds, is_captured, is_plain, is_tracked
+from sparring._operator import draw_seeds, hidden_from_dynamo, is_captured, is_plain, is_tracked
 from sparring._semiring_ops import SELECTIONS, Product, Traced, TracedProduct
 from sparring._sharded import is_sharded, product_sharding
 
@@ -97,7 +97,7 @@ def matmul(
     if is_sharded(left, right):
         sharding = product_sharding(left, right, (lower_a is not None, lower_b is not None))
         generator = sharding.generator(generator) if semiring == "sample" else None
-        result = sharding.run(lambda *shards: _multiply(*shards, *options, generator, lower_a, lower_b))
+        result = sharding.run(lambda x, y: _multiply(x, y, *options, generator, lower_a, lower_b))
     else:
         result = _multiply(left, right, *options, generator, lower_a, lower_b)
     if lower_a is None or lower_b is None:
@@ -146,8 +146,7 @@ def _allows_tf32(a: Tensor, semiring: str) -> bool:
     return semiring == "real" and allows_tf32(a)
 
 
-# Dynamo must not look inside: whether derivatives are wanted is only known once the transforms around this have run.
-@torch.compiler.allow_in_graph
+@hidden_from_dynamo
 def _multiply(
     a: Tensor,
     b: Tensor,

@@ -4,8 +4,8 @@ Rules registered on the operator serve exported and compiled graphs, but forward
 them. So calls also go through an `autograd.Function` with the same rules, unless nothing is being differentiated.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 Call = Callable[..., Any]
 MaybeTensor = Tensor | None
+_Function = TypeVar("_Function", bound=Call)
 
 is_transformed = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -62,9 +63,43 @@ def draw_seeds(shape: Sequence[int], generator: torch.Generator | None, device: 
     return torch.randint(2**62, shape, generator=generator, device=device)
 
 
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """For a function that asks whether derivatives are wanted, which is only known once the transforms have run."""
+    torch.compiler.allow_in_graph(function)
+    return function
+
+
+def bits_of(flags: Iterable[bool]) -> int:
+    """How operators take the set of gradients that is wanted."""
+    return sum(flag << place for place, flag in enumerate(flags))
+
+
 def add(left: MaybeTensor, right: MaybeTensor) -> MaybeTensor:
     """A sum in which None is zero."""
     return right if left is None else left if right is None else left + right
+
+
+def map_one_by_one(call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
+    results = [
+        call(*(value if dim is None else value.select(dim, n) for value, dim in zip(arguments, in_dims, strict=True)))
+        for n in range(size)
+    ]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(torch.stack(column) for column in zip(*results, strict=True)), (0,) * len(results[0])
+
+
+def map_with_shared(
+    call: Call, size: int, in_dims: Sequence[int | None], arguments: Sequence[Any], shared: int
+) -> tuple[Any, Any]:
+    """`Operator.vmap`, where the `shared` arguments after the first have no batch axis and are not mapped."""
+
+    def with_shared(first: Tensor, *rest: Any) -> Any:
+        return call(first, *arguments[1 : 1 + shared], *rest)
+
+    return Operator.vmap(
+        with_shared, size, (in_dims[0], *in_dims[1 + shared :]), arguments[0], *arguments[1 + shared :]
+    )
 
 
 class Operator:

@@ -15,6 +15,7 @@ from sparring._linear_ops import BITMAP, SPARSE24
 from sparring._native import ops
 
 Self = TypeVar("Self", bound="Packed")
+Parts = tuple[Tensor, Tensor]  # the values and the pattern
 STORED_KEYS = ("shape", "compressed", "bitmask", "row_offsets")
 _SCORE_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
@@ -38,10 +39,11 @@ def _check_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> Non
         raise ValueError(f"{name}: expected 2 axes, got the shape {tuple(value.shape)}")
 
 
-def _pack(op: Any, *arguments: Any, reword: Callable[[str], str] = str) -> Any:
+def _pack(op: Any, *arguments: Any, reword: Callable[[str], str] = str) -> Parts:
     """Only C++ reads the entries, so it is C++ that refuses a bad pattern, and PyTorch makes that a RuntimeError."""
     try:
-        return op(*arguments)
+        parts: Parts = op(*arguments)
+        return parts
     except (RuntimeError, ValueError) as error:
         if str(error).partition(": expected")[0] not in ("weight", "mask", *STORED_KEYS):
             raise
@@ -149,7 +151,8 @@ class Sparse24(Packed):
         rows, columns = values.shape[0], 2 * values.shape[1]
         layout = _cutlass.Layout.of("values", values.dtype, rows, columns)
         check_like("meta", meta, (layout.dtype,), layout.shape, "values", values)
-        return cls._of(*ops.pack_stored(values.detach(), layout.bitmask(meta), None, SPARSE24, columns), rows, columns)
+        parts: Parts = ops.pack_stored(values.detach(), layout.bitmask(meta), None, SPARSE24, columns)
+        return cls._of(*parts, rows, columns)
 
     def to_cutlass(self) -> tuple[Tensor, Tensor]:
         """The values and the metadata that `from_cutlass` takes."""
@@ -181,7 +184,7 @@ def restore(
     dtype: torch.dtype | None,
     device: torch.device | None,
 ) -> Packed:
-    """Checks a stored weight of this shape, and packs it. An error names the key. None keeps the stored dtype or device."""
+    """Checks a stored weight of this shape, and packs it. An error names the key. None keeps its dtype or device."""
     keys = {name: prefix + name for name in STORED_KEYS}
     if missing := [keys[name] for name in STORED_KEYS[:3] if keys[name] not in state]:
         raise ValueError(f"{', '.join(missing)}: expected as part of a stored sparse weight, got nothing")

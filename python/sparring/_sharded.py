@@ -22,7 +22,7 @@ def is_sharded(*values: object) -> bool:
 
 
 class Sharding:
-    """Along each axis of the mesh, the result is split as its largest operand is. Whatever else is split gets gathered."""
+    """Along each axis of the mesh, the result is split as its largest operand is. Other splits get gathered."""
 
     def __init__(self, operands: Mapping[str, Operand], axes: Axes, shape: Sequence[int]) -> None:
         self._operands, self._axes, self._shape = operands, axes, shape
@@ -36,7 +36,7 @@ class Sharding:
                 raise ValueError(f"{name}: expected {leader}'s mesh, {self._mesh}, got {tensor.device_mesh}")
         by_size = sorted(given.values(), key=lambda operand: -operand.tensor.numel())
         self._split = [
-            next((name for operand in by_size if (name := self._split_axis(operand, along)) is not None), None)
+            next((axis for operand in by_size if (axis := self._split_axis(operand, along)) is not None), None)
             for along in range(self._mesh.ndim)
         ]
 

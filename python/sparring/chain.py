@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from sparring._banded import Banded
-from sparring._chain_curvature import Chain
-from sparring._chain_ops import ChainGradients, LogPartition, SamplePaths, Viterbi
+from sparring._chain.ops import ChainGradients, LogPartition, SamplePaths, Viterbi
+from sparring._chain.paths import path_scores
+from sparring._chain.scores import Chain
 from sparring._checks import check_float_tensor, check_generator, check_like, float32_under_autocast
-from sparring._operator import MaybeTensor, draw_seeds, is_captured, is_tracked
-from sparring._paths import path_scores
+from sparring._operator import MaybeTensor, draw_seeds, hidden_from_dynamo, is_captured, is_tracked
 
 __all__ = ["log_partition", "marginals", "sample", "viterbi"]
 
@@ -33,7 +33,7 @@ def log_partition(
     final: MaybeTensor = None,
     mask: MaybeTensor = None,
 ) -> Tensor:
-    """[B]: the log of the sum of exp(score) over all paths. It is 0 with no live step, and -inf with no possible path."""
+    """[B]: the log of the sum of exp(score) over all paths: 0 with no live step, and -inf with no possible path."""
     return _log_partition(*_checked(emissions, transitions, initial, final, mask))
 
 
@@ -59,8 +59,8 @@ def viterbi(
 ) -> tuple[Tensor, Tensor]:
     """The best path's score [B], which is differentiable, and its states [B, T].
 
-    A path has -1 at skipped steps, and throughout if none is possible. Ties go to the lowest last state, and then to the
-    lowest predecessor.
+    A path has -1 at skipped steps, and throughout if none is possible. Ties go to the lowest last state, and then to
+    the lowest predecessor.
     """
     return _viterbi(*_checked(emissions, transitions, initial, final, mask))
 
@@ -122,7 +122,7 @@ def _checked(emissions: Tensor, transitions: Any, initial: Any, final: Any, mask
     return emissions, stored, *ends, mask, transitions.lower if is_banded else None
 
 
-def _is_1_or(size: int, other: int) -> bool:
+def _is_1_or(size: int, other: int | torch.SymInt) -> bool:
     return size == 1 or size == other
 
 
@@ -143,22 +143,21 @@ def _detached(chain: Chain) -> list[Any]:
     return [value.detach() if isinstance(value, Tensor) else value for value in chain]
 
 
-# Dynamo must not look inside these: whether derivatives are wanted is only known once the transforms around have run.
-@torch.compiler.allow_in_graph
+@hidden_from_dynamo
 def _log_partition(*arguments: Any) -> Tensor:
     chain = _chain(*arguments)
     total: Tensor = LogPartition.call(*chain, is_tracked(*chain))[0]
     return total.to(arguments[0].dtype)
 
 
-@torch.compiler.allow_in_graph
+@hidden_from_dynamo
 def _marginals(*arguments: Any) -> Tensor:
     chain = _chain(*arguments)
     out: Tensor = ChainGradients.call(*chain, LogPartition.call(*_detached(chain), True)[1], None, 1)[0]
     return out.to(arguments[0].dtype)
 
 
-@torch.compiler.allow_in_graph
+@hidden_from_dynamo
 def _viterbi(*arguments: Any) -> tuple[Tensor, Tensor]:
     chain = _chain(*arguments)
     score, path = Viterbi.call(*_detached(chain))
@@ -168,7 +167,7 @@ def _viterbi(*arguments: Any) -> tuple[Tensor, Tensor]:
     return score.to(arguments[0].dtype), path
 
 
-@torch.compiler.allow_in_graph
+@hidden_from_dynamo
 def _sample(*arguments: Any) -> Tensor:
     chain, (samples, generator) = _chain(*arguments[:-2]), arguments[-2:]
     seeds = draw_seeds(chain.emissions.shape[:1], generator, chain.emissions.device)

@@ -94,7 +94,10 @@ SPARRING_INLINE bool is_float(DType dtype) {
   return dtype == DType::float32 || dtype == DType::float64 || is_half(dtype);
 }
 
-// The type that arithmetic on `dtype` is done in.
+// The type that arithmetic on an element is done in. A CPU multiplies int8 as float too: sums of up to 1,024 of its
+// products are exact.
+template <class Element>
+using ComputeOf = std::conditional_t<std::is_same_v<Element, double>, double, float>;
 inline DType compute_dtype(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
 
 // Matrices whose element type is known at run time.
@@ -170,6 +173,14 @@ void with_storage_type(DType dtype, const Visit& visit) {
     case DType::boolean:
       return visit(uint8_t{});
   }
+}
+
+// Calls visit(Element{}) with the type that stores a float `dtype`.
+template <class Visit>
+void with_float_type(DType dtype, const Visit& visit) {
+  with_storage_type(dtype, [&]<class Element>(Element) {
+    if constexpr (!std::is_integral_v<Element>) visit(Element{});
+  });
 }
 
 // Calls visit(From{}, To{}) for a copy within one dtype, or between a half type and float32.

@@ -5,10 +5,6 @@
 
 namespace sparring::SPARRING_ISA {
 
-// int8 is multiplied as float too: sums of up to 1,024 of its products are exact.
-template <class Element>
-using ComputeOf = std::conditional_t<std::is_same_v<Element, double>, double, float>;
-
 // Loads a vector's worth of small integers.
 template <class T, class Small>
 SPARRING_INLINE Ints<T> widen_integers(const Small* source) {

@@ -31,6 +31,20 @@ __device__ __forceinline__ Run<T, N> load_run(const T* aligned) {
   }
 }
 
+template <class T>
+using Quad = Run<T, 4>;
+
+// Fills `run`, 4 elements at a time.
+template <class T, int N>
+__device__ __forceinline__ void load_run(T (&run)[N], const T* aligned) {
+#pragma unroll
+  for (int n = 0; n < N; n += 4) {
+    const Quad<T> quad = *reinterpret_cast<const Quad<T>*>(aligned + n);
+#pragma unroll
+    for (int item = 0; item < 4; ++item) run[n + item] = quad.item[item];
+  }
+}
+
 // Rounds `values` to T, and stores them.
 template <int N, class T, class Wide>
 __device__ __forceinline__ void store_run(T* aligned, const Wide* values) {

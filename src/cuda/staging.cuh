@@ -1,39 +1,10 @@
-// Asynchronous copies into shared memory. They move single elements, so any strides and alignment run at one rate.
+// Tiles of a matrix in shared memory. They move as single elements, so any strides and alignment run at one rate.
 #pragma once
 
-#include "cuda/runtime.cuh"
+#include "cuda/copies.cuh"
+#include "cuda/runs.cuh"
 
 namespace sparring::cuda {
-
-template <class T>
-__device__ __forceinline__ void copy_async(T* shared, const T* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global), "n"(sizeof(T))
-               : "memory");
-}
-
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits until at most Pending of this thread's committed groups are unfinished.
-template <int Pending>
-__device__ __forceinline__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
-
-// Four elements that move as 16-byte words.
-template <class T>
-struct alignas(16) Quad {
-  T item[4];
-};
-
-template <class T, int N>
-__device__ __forceinline__ void load_run(T (&run)[N], const T* aligned) {
-#pragma unroll
-  for (int n = 0; n < N; n += 4) {
-    const Quad<T> quad = *reinterpret_cast<const Quad<T>*>(aligned + n);
-#pragma unroll
-    for (int item = 0; item < 4; ++item) run[n + item] = quad.item[item];
-  }
-}
 
 // Walks Rows rows of a matrix from left to right, Depth columns at a time. A block of kThreads copies each tile to
 // shared memory, where (row, k) lies at row * RowPitch + k * DepthPitch.

@@ -1,4 +1,4 @@
-// The operators of the chains. python/sparring/_chain_ops.py adds their fake, vmap and derivative rules.
+// The operators of the chains. python/sparring/_chain/ops.py adds their fake, vmap and derivative rules.
 //
 // A chain is six arguments: emissions, transitions of 4 axes, initial, final, mask, and a band's `lower`.
 #include "sparring/chain.h"

@@ -89,9 +89,9 @@ def _looped(x: Tensor, weight: Tensor, scale: Tensor, index: Tensor) -> Tensor:
 def _grouped(x: Tensor, weight: Tensor, scale: Tensor, index: Tensor) -> Tensor:
     experts, order = index.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(weight), device=x.device), right=True, out_int32=True)
-    out = torch._grouped_mm(x[order // index.shape[1]], weight.mT, ends)
+    out: Tensor = torch._grouped_mm(x[order // index.shape[1]], weight.mT, ends)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    return out[places].unflatten(0, index.shape) * scale[..., None]
+    return out[places].view(*index.shape, -1) * scale[..., None]
 
 
 def make_experts(case: Case) -> Workload:

@@ -70,7 +70,8 @@ def make(case: Case) -> Workload:
         transitions[(distance < 0) | (distance > 2)] = -torch.inf
     band = Banded.from_dense(transitions, 0, 2) if case.name.endswith("banded") else None
     decodes, trains = case.name == "viterbi", "train" in case.name
-    loop, step = (_viterbi_loop, _max_step) if decodes else (_partition_loop, _log_step)
+    loop = _viterbi_loop if decodes else _partition_loop
+    step: Any = _max_step if decodes else _log_step
 
     def ours(emissions: Tensor, transitions: Tensor) -> Tensor:
         return (

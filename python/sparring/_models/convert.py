@@ -83,8 +83,8 @@ def _share_of_zeros(kept: Tensor) -> float:
 def prune(model: nn.Module, pattern: str | float, *, include: Include | None = None) -> Report:
     """Swaps each linear layer for a `MaskedLinear` that keeps its largest weights, and zeroes the others.
 
-    `pattern` is "2:4", or each layer's share of zeros, such as 0.7. `include(name, layer)` chooses layers. Tied weights,
-    and layers whose `.weight` the model reads directly, are left alone. The report says what was done and skipped.
+    `pattern` is "2:4", or each layer's share of zeros, such as 0.7. `include(name, layer)` chooses layers. Tied
+    weights, and layers whose `.weight` the model reads directly, are left alone, as the report says.
     """
     is_share = isinstance(pattern, Real) and not isinstance(pattern, bool) and 0 <= float(pattern) <= 1
     if not (is_share or (isinstance(pattern, str) and pattern == "2:4")):
@@ -120,7 +120,7 @@ def _is_2_4(kept: Tensor) -> bool:
 def compress(model: nn.Module, *, include: Include | None = None) -> Report:
     """Swaps each linear layer that is 2:4, or has at least 40% zeros, for a `SparseLinear` with the same outputs.
 
-    A layer may be plain, a `MaskedLinear`, or pruned by `torch.nn.utils.prune`. `include` and the report are as in `prune`.
+    A layer may be plain, a `MaskedLinear`, or pruned by `torch.nn.utils.prune`. The rest is as in `prune`.
     """
 
     def convert(layer: Any) -> tuple[nn.Module | None, str]:
@@ -138,7 +138,7 @@ def compress(model: nn.Module, *, include: Include | None = None) -> Report:
 
 
 def decompress(model: nn.Module) -> Report:
-    """Undoes `prune`, `compress` and `load_compressed`: layers go back to their original classes, and keep their zeros."""
+    """Undoes `prune`, `compress` and `load_compressed`: layers go back to their classes, and keep their zeros."""
     report, originals = Report("Decompressed"), {}
     names = [
         name for name in find_obstacles(model) if isinstance(model.get_submodule(name), (MaskedLinear, SparseLinear))

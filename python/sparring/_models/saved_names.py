@@ -1,4 +1,4 @@
-"""Undoes what transformers' `save_pretrained` does to keys: some models go back to an older layout as they are saved."""
+"""Undoes what transformers' `save_pretrained` does to keys: it saves some models in an older layout."""
 
 import sys
 from collections.abc import Callable, Iterable

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from sparring._activations import activation_number
 from sparring._blocks import block_sparse_linear
-from sparring._linear import activation_number
 
 
 class BlockSparseLinear(nn.Module):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from sparring import chain
-from sparring._chain_curvature import Chain
+from sparring._chain.paths import path_scores
+from sparring._chain.scores import Chain
 from sparring._checks import check_float_tensor, check_like, check_tensor, float32_under_autocast
 from sparring._operator import is_captured, is_transformed
-from sparring._paths import path_scores
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparring._activations import activation_number
 from sparring._checks import FLOATS, check_like
-from sparring._linear import activation_number, apply_packed, masked_linear
+from sparring._linear import apply_packed, masked_linear
 from sparring._linear_ops import SPARSE24
 from sparring._packed import STORED_KEYS, Bitmap, Packed, Sparse24, restore, store
 
@@ -104,7 +105,7 @@ class SparseLinear(nn.Module):
         """The keywords are those of `sparse_linear`, for int8."""
         # Straight from the dictionaries: a module's attribute lookup takes a microsecond.
         buffers: Any = self._buffers
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
         weight = (buffers["_values"], buffers["_pattern"], self._format, self.out_features, self.in_features)
         return apply_packed(x, *weight, bias, self.activation, x_scale, weight_scale, out_dtype)
 

@@ -163,14 +163,6 @@ struct SlotGradients {
   }
 };
 
-// Calls visit(Element{}) with the type that stores a float `dtype`.
-template <class Visit>
-void with_float_type(DType dtype, const Visit& visit) {
-  with_storage_type(dtype, [&]<class Element>(Element) {
-    if constexpr (!std::is_integral_v<Element>) visit(Element{});
-  });
-}
-
 struct BlockKernels {
   void (*multiply)(const Call&, const BlockProduct&);
   void (*outer)(const Call&, const BlockOuter&);

@@ -5,9 +5,6 @@
 
 namespace sparring::cuda::blocks {
 
-template <class Element>
-using ComputeOf = std::conditional_t<std::is_same_v<Element, double>, double, float>;
-
 // Whether lines are contiguous, and made of whole pieces of 16 bytes on 16-byte boundaries.
 SPARRING_INLINE bool has_whole_pieces(const AnyMatrices& matrix) {
   const int64_t size = size_of(matrix.dtype);

@@ -1,6 +1,7 @@
 // Grouped products on the ordinary cores, for float32 and float64 with any strides.
 #include "cuda/blocks/kernels.cuh"
-#include "cuda/staging.cuh"
+#include "cuda/copies.cuh"
+#include "cuda/runs.cuh"
 
 namespace sparring::cuda::blocks {
 namespace {

@@ -6,7 +6,6 @@
 #include "cuda/blocks/epilogue.cuh"
 #include "cuda/blocks/weight_loaders.cuh"
 #include "cuda/pipeline.cuh"
-#include "cuda/staging.cuh"
 
 namespace sparring::cuda::blocks {
 

@@ -1,6 +1,7 @@
 // A block walks a chain with its transitions in registers. A few adjacent lanes share each target state.
 #include "cuda/chain/kernels.cuh"
-#include "cuda/staging.cuh"
+#include "cuda/copies.cuh"
+#include "cuda/runs.cuh"
 
 namespace sparring::cuda::chain {
 namespace {

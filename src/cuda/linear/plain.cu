@@ -7,8 +7,7 @@ namespace sparring::cuda::linear {
 namespace {
 
 template <class Element>
-using SumOf = std::conditional_t<std::is_same_v<Element, int8_t>, int32_t,
-                                 std::conditional_t<std::is_same_v<Element, double>, double, float>>;
+using SumOf = std::conditional_t<std::is_same_v<Element, int8_t>, int32_t, ComputeOf<Element>>;
 
 // Zeros stand beyond the last column.
 template <class T>

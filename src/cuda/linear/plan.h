@@ -35,7 +35,7 @@ inline constexpr TileSize kHopperDense[] = {{128, 16, 2}, {128, 128, 1}, {128, 2
 inline constexpr TileSize kPortableSparse24[] = {{64, 16, 2}, {128, 64, 2}, {256, 96, 1}};
 inline constexpr TileSize kPortableBitmap[] = {{64, 16, 2, 2}, {64, 64, 2}};
 inline constexpr TileSize kPortableMasked[] = {{64, 16, 1}, {128, 64, 1}};
-inline constexpr TileSize kRagged[] = {{64, 16, 2, 2}, {128, 64, 1}};
+inline constexpr TileSize kRagged[] = {{64, 16, 2, 2}, {64, 32, 2, 2}, {128, 64, 1}};
 inline constexpr TileSize kPortableDense[] = {{64, 16, 2}, {256, 64, 1}};
 }  // namespace sizes
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparring._chain_curvature import Chain, curvature
-from sparring._linear_ops import map_one_by_one
+from sparring._chain.curvature import curvature
+from sparring._chain.scores import Chain
 from sparring._native import ops
-from sparring._operator import Call, MaybeTensor, Operator, add
+from sparring._operator import Call, MaybeTensor, Operator, add, bits_of, map_one_by_one, map_with_shared
 
 _CHAIN = len(Chain._fields)
 _SCORES = 4
@@ -19,15 +19,7 @@ def _map_over_sequences(call: Call, size: int, in_dims: Sequence[int | None], *a
     """The mapped axis joins the sequences, unless that would copy the transitions for each."""
     if in_dims[1] is not None or arguments[1].shape[0] != 1:
         return map_one_by_one(call, size, in_dims, *arguments)
-
-    def with_shared(emissions: Tensor, *rest: Any) -> Any:
-        return call(emissions, arguments[1], *rest)
-
-    return Operator.vmap(with_shared, size, (in_dims[0], *in_dims[2:]), arguments[0], *arguments[2:])
-
-
-def _bits(flags: Sequence[bool]) -> int:
-    return sum(flag << place for place, flag in enumerate(flags))
+    return map_with_shared(call, size, in_dims, arguments, 1)
 
 
 def _chosen(values: Sequence[Any], bits: int) -> list[Any]:
@@ -63,7 +55,7 @@ class LogPartition(Operator):
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], *grads: Any) -> Sequence[MaybeTensor]:
-        wanted = _bits(ctx.needs_input_grad[:_SCORES])
+        wanted = bits_of(ctx.needs_input_grad[:_SCORES])
         return _chosen(ChainGradients.call(*LogPartition._restored(ctx, kept), grads[0], wanted), wanted)
 
     @staticmethod
@@ -75,14 +67,11 @@ class ChainGradients(Operator):
     """The first derivatives, fused. Without `grad`, they are the marginals."""
 
     op = ops.chain_gradients.default
+    vmap = staticmethod(map_one_by_one)
 
     @staticmethod
     def fake(*arguments: Any) -> Any:
         return _fake_gradients(arguments, arguments[-1])
-
-    @classmethod
-    def vmap(cls, call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        return map_one_by_one(call, size, in_dims, *arguments)
 
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
@@ -93,7 +82,7 @@ class ChainGradients(Operator):
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], *grads: Any) -> Sequence[MaybeTensor]:
         *tensors, messages, grad = kept
-        wanted = _bits(ctx.needs_input_grad[:_SCORES])
+        wanted = bits_of(ctx.needs_input_grad[:_SCORES])
         *changes, slope = Curvature.call(*tensors, ctx.lower, messages, grad, wanted, *_chosen(grads, ctx.wanted))
         return *_chosen(changes, wanted), None, None, None, None if grad is None else slope
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparring._chain_curvature import Chain
+from sparring._chain.scores import Chain
 
 
 def path_scores(chain: Chain, paths: Tensor) -> Tensor:

@@ -5,24 +5,14 @@ the paths through it, less the mean of all paths. Those means are carried backwa
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparring._chain.scores import Chain
 from sparring._native import ops
 from sparring._operator import MaybeTensor
-
-
-class Chain(NamedTuple):
-    """The arguments that every chain operator begins with."""
-
-    emissions: Tensor
-    transitions: Tensor  # [B or 1, T - 1 or 1, S, S or width]
-    initial: MaybeTensor  # [B, S]
-    final: MaybeTensor
-    mask: MaybeTensor
-    lower: int | None
 
 
 class _Edges:

@@ -1,0 +1,37 @@
+"""The activations that layers fuse, and their forms in PyTorch for the derivative rules."""
+
+from math import pi, sqrt
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# As numbered in sparring/linear.h.
+ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "silu": 3}
+NONE, RELU, GELU, SILU = ACTIVATIONS.values()
+
+
+def activation_number(activation: object) -> int:
+    if not (activation is None or isinstance(activation, str)) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation: expected None, 'relu', 'gelu' or 'silu', got {activation!r}")
+    return ACTIVATIONS[activation]
+
+
+def activate(activation: int, z: Tensor) -> Tensor:
+    return z if activation == NONE else (functional.relu, functional.gelu, functional.silu)[activation - RELU](z)
+
+
+def through_activation(activation: int, z: Any, change: Tensor) -> Tensor:
+    """`change` times the activation's slope at z, in a form that can be differentiated again."""
+    if activation == NONE:
+        return change
+    if activation == RELU:
+        return torch.where(z <= 0, 0, change)
+    z = z.to(torch.promote_types(z.dtype, torch.float32))
+    if activation == GELU:
+        slope = torch.erfc(z / -sqrt(2)) / 2 + z * torch.exp(z * z / -2) / sqrt(2 * pi)
+    else:
+        slope = z.sigmoid() * (1 + z * (-z).sigmoid())
+    result: Tensor = change * slope
+    return result.to(change.dtype)
