@@ -8,6 +8,7 @@ SPARRING_TESTS := OFF
 BUILD := build/main
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2
 AVAILABLE_ISAS := sed -n 's/^CPU sets available: *//p'
 NATIVE = $(shell find include src tests/cpp examples/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -20,24 +21,24 @@ demo: install
 test: SPARRING_TESTS := ON
 test: install
 	@set -e; info=$$($(BIN)/sparring info); echo "$$info"; \
-	$(BIN)/python -m pytest -q -m glue; \
+	$(PYTEST) -m glue; \
 	for isa in $$(echo "$$info" | $(AVAILABLE_ISAS)); do \
 	  echo "== CPU, $$isa"; \
 	  SPARRING_CPU_ISA=$$isa ctest --test-dir $(BUILD) --output-on-failure --no-tests=error; \
-	  SPARRING_CPU_ISA=$$isa $(BIN)/python -m pytest -q -m "not glue" --device=cpu; \
+	  SPARRING_CPU_ISA=$$isa $(PYTEST) -m "not glue" --device=cpu; \
 	done; \
 	if ! echo "$$info" | grep -q '^CUDA path: *none'; then \
-	  echo "== GPU"; $(BIN)/python -m pytest -q -m "not glue" --device=cuda; \
-	  echo "== GPU, portable kernels"; SPARRING_CUDA_PATH=portable $(BIN)/python -m pytest -q -m "not glue" --device=cuda; \
+	  echo "== GPU"; $(PYTEST) -m "not glue" --device=cuda; \
+	  echo "== GPU, portable kernels"; SPARRING_CUDA_PATH=portable $(PYTEST) -m "not glue" --device=cuda; \
 	fi
 
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs `make install`, to list the CPU paths.
 sanitize:
 	cmake -S . -B build/sanitized -G Ninja -DSPARRING_CUDA=OFF -DSPARRING_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-	  "-DCMAKE_CXX_FLAGS=-g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	  "-DCMAKE_CXX_FLAGS=-g1 -fsanitize=address,undefined"
 	cmake --build build/sanitized --target sparring_tests
 	set -e; for isa in $$($(BIN)/sparring info | $(AVAILABLE_ISAS)); do \
-	  SPARRING_CPU_ISA=$$isa build/sanitized/tests/cpp/sparring_tests --gtest_brief=1; \
+	  UBSAN_OPTIONS=halt_on_error=1 SPARRING_CPU_ISA=$$isa build/sanitized/tests/cpp/sparring_tests --gtest_brief=1; \
 	done
 
 install: .venv/dev.ready

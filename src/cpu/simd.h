@@ -36,6 +36,7 @@ struct VectorTypes<float> {
   using Values = float __attribute__((vector_size(kVectorBytes)));
   using Unaligned = float __attribute__((vector_size(kVectorBytes), aligned(4)));
   using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+  using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 };
 template <>
 struct VectorTypes<double> {
@@ -43,6 +44,7 @@ struct VectorTypes<double> {
   using Values = double __attribute__((vector_size(kVectorBytes)));
   using Unaligned = double __attribute__((vector_size(kVectorBytes), aligned(8)));
   using Ints = int64_t __attribute__((vector_size(kVectorBytes)));
+  using Words = uint64_t __attribute__((vector_size(kVectorBytes)));
 };
 
 template <class T>
@@ -50,6 +52,9 @@ using Vec = typename VectorTypes<T>::Values;
 // Integers as wide as T. Comparing two Vec<T> gives these: -1 for true and 0 for false.
 template <class T>
 using Ints = typename VectorTypes<T>::Ints;
+// The same without a sign, for arithmetic that may wrap.
+template <class T>
+using Words = typename VectorTypes<T>::Words;
 template <class T>
 using Int = typename VectorTypes<T>::Int;
 template <class T>

@@ -36,7 +36,8 @@ SPARRING_INLINE Vec<T> exp(Vec<T> x) {
   Vec<T> series = splat(kTaylor[kDegree]);
   SPARRING_UNROLL
   for (int n = kDegree - 1; n >= 0; --n) series = series * rest + kTaylor[n];
-  const Ints<T> bits = (reinterpret_bits<Ints<T>>(rounded) << Format::kMantissaBits) + reinterpret_bits<Int<T>>(T{1});
+  const Words<T> bits =
+      (reinterpret_bits<Words<T>>(rounded) << Format::kMantissaBits) + reinterpret_bits<Words<T>>(splat(T{1}));
   return x < kLowest ? Vec<T>{} : series * reinterpret_bits<Vec<T>>(bits);
 }
 
@@ -45,9 +46,11 @@ template <class T>
 SPARRING_INLINE Vec<T> add_log(Vec<T> offset, Vec<T> x) {
   using Format = FloatFormat<T>;
   constexpr int kTerms = sizeof(T) == 4 ? 4 : 11;
-  const auto bits = reinterpret_bits<Ints<T>>(x);
-  const Ints<T> power = (bits - reinterpret_bits<Int<T>>(std::numbers::sqrt2_v<T> / 2)) >> Format::kMantissaBits;
-  const auto mantissa = reinterpret_bits<Vec<T>>(bits - (power << Format::kMantissaBits));
+  const auto bits = reinterpret_bits<Words<T>>(x);
+  const Ints<T> power =
+      reinterpret_bits<Ints<T>>(bits - reinterpret_bits<Words<T>>(splat(std::numbers::sqrt2_v<T> / 2))) >>
+      Format::kMantissaBits;
+  const auto mantissa = reinterpret_bits<Vec<T>>(bits - (reinterpret_bits<Words<T>>(power) << Format::kMantissaBits));
   const Vec<T> exponent =
       reinterpret_bits<Vec<T>>(power + reinterpret_bits<Int<T>>(Format::kRounder)) - Format::kRounder;
 

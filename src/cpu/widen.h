@@ -75,10 +75,9 @@ SPARRING_INLINE void store_narrowed(Element* target, Vec<ComputeOf<Element>> val
   }
 #endif
   if constexpr (std::is_same_v<Element, BFloat16>) {
-    using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
     using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
-    const auto word = reinterpret_bits<Words>(values);
-    const Words rounded = is_nan(values) ? Words{} + 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+    const auto word = reinterpret_bits<Words<float>>(values);
+    const Words<float> rounded = is_nan(values) ? Words<float>{} + 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
     const auto halves = __builtin_convertvector(rounded, Halves);
     memcpy(static_cast<void*>(target), &halves, sizeof halves);
   } else if constexpr (std::is_floating_point_v<Element>) {

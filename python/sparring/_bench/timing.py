@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 import torch
@@ -10,6 +11,7 @@ from sparring._bench.case import Run
 
 _SAMPLES = 7
 _SAMPLE_MICROSECONDS = 5_000
+_LONG_MICROSECONDS = 400
 _REST_SECONDS = 0.02
 _LEAD_CYCLES = 500_000  # the GPU spins for these while the first replays are queued
 
@@ -39,7 +41,7 @@ def time_graph_replays(run: Run) -> float:
     """One call is captured in a CUDA graph, and the graph is replayed back to back.
 
     A GPU at its power limit lowers its clock within tens of milliseconds, by an amount that depends on what ran before.
-    So each batch follows a rest.
+    So each batch of a long run follows a rest.
     """
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -51,11 +53,10 @@ def time_graph_replays(run: Run) -> float:
         run()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
-    def time_batch(calls: int) -> float:
-        rested = time.perf_counter() + _REST_SECONDS
-        while time.perf_counter() < rested:  # a processor that slept would be slow to launch
-            pass
-        torch.cuda._sleep(_LEAD_CYCLES)
+    def time_batch(calls: int, rest: bool) -> float:
+        if rest:
+            time.sleep(_REST_SECONDS)
+            torch.cuda._sleep(_LEAD_CYCLES)
         start.record()
         for _ in range(calls):
             graph.replay()
@@ -63,4 +64,5 @@ def time_graph_replays(run: Run) -> float:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3
 
-    return _median_of_batches(time_batch)
+    is_long = min(time_batch(1, False), time_batch(1, False)) > _LONG_MICROSECONDS
+    return _median_of_batches(partial(time_batch, rest=is_long))

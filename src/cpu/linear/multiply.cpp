@@ -136,9 +136,8 @@ void stream_weight(const Call& call, const Reader& reader, const Linear& problem
 // A block's sum of int8 products is exact in float32. The cells hold the bits of int32_t.
 struct IntegerRule : SumRule<float> {
   SPARRING_INLINE static void finish(Cell cell, const Workspace<float>& work, int64_t offset, bool fresh) {
-    using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
-    const auto block = reinterpret_bits<Words>(__builtin_convertvector(cell, Ints<float>));
-    const Words earlier = fresh ? Words{} : reinterpret_bits<Words>(load(work.cells + offset));
+    const auto block = reinterpret_bits<Words<float>>(__builtin_convertvector(cell, Ints<float>));
+    const Words<float> earlier = fresh ? Words<float>{} : reinterpret_bits<Words<float>>(load(work.cells + offset));
     store(work.cells + offset, reinterpret_bits<Vec<float>>(block + earlier));
   }
 };

@@ -118,7 +118,7 @@ inline TilePlan plan_tiles(const Problem& problem, const Machine& machine) {
     const int64_t tiles = ceil_div(problem.rows, size.rows) * ceil_div(problem.tokens, size.tokens);
     // Pairs save traffic and so power, but take longer to start.
     const bool is_long = tiles > 3 * machine.multiprocessors && size.tokens >= 128 && problem.rows >= 16 * size.rows;
-    const int cluster = machine.hopper && is_long ? 2 : 1;
+    const int cluster = machine.hopper && is_long && problem.tokens >= size.tokens ? 2 : 1;
     for (const int64_t parts : {int64_t{1}, machine.multiprocessors / tiles}) {
       if (parts < 1) continue;
       const TilePlan plan = plan_for(problem, machine, index, parts, cluster);

@@ -19,7 +19,7 @@ struct Work {
 template <class Shape>
 struct Schedule {
   unsigned down, across, band, parts, cluster;
-  int tokens, steps, part_steps;
+  int tokens, tile_tokens, steps, part_steps;
 
   Schedule(const Linear& problem, const TilePlan& plan)
       : down(ceil_div(problem.weight.rows, Shape::kRows * plan.cluster)),
@@ -28,6 +28,7 @@ struct Schedule {
         parts(plan.steps.count),
         cluster(plan.cluster),
         tokens(problem.x.rows),
+        tile_tokens(at_most(tokens, Shape::kTokens)),
         steps(ceil_div(ByteRows::of(problem.x).bytes, Shape::kPanels * kPanelBytes)),
         part_steps(plan.steps.length) {}
 
@@ -42,11 +43,11 @@ struct Schedule {
       const unsigned left = tile / (band * down) * band;
       const unsigned width = min(band, across - left);
       const unsigned within = tile - left * down;
-      const int first_token = (left + within % width) * Shape::kTokens;
+      // The copy engine is slow on rows that do not exist, so the last tile moves back, and repeats some results.
+      const int first_token = min(static_cast<int>(left + within % width) * Shape::kTokens, tokens - tile_tokens);
       const int part = item % parts;
       visit(Work{static_cast<int>((within / width * cluster + (blockIdx.x & halving)) * Shape::kRows), first_token,
-                 min(Shape::kTokens, tokens - first_token), part, part * part_steps,
-                 min(steps, (part + 1) * part_steps)});
+                 tile_tokens, part, part * part_steps, min(steps, (part + 1) * part_steps)});
     }
   }
 };
@@ -88,7 +89,8 @@ struct TileJob {
 #pragma unroll
         for (int panel = 0; panel < Shape::kPanels; ++panel) {
           copier.template copy_to_cluster<Panel>(slot + panel * Panel::kBytes, x, work.first_token,
-                                                 (step * Shape::kPanels + panel) * kPanelBytes, schedule.cluster);
+                                                 (step * Shape::kPanels + panel) * kPanelBytes, work.tokens,
+                                                 schedule.cluster);
         }
         copier.finish();
       }
@@ -151,9 +153,10 @@ void launch_size(const Call& call, const Linear& problem, const TilePlan& plan) 
   }
   using Shape = TileShape<kSizes[Index].rows, kSizes[Index].tokens, kSizes[Index].panels, kSizes[Index].shifts>;
   using Job = TileJob<Kind, Element, Shape, Cores>;
-  const Job job{Cores::template describe<typename Job::Panel>(ByteRows::of(problem.x), plan.cluster),
-                Job::Weights::describe(problem.weight), Schedule<Shape>(problem, plan), problem.finish,
-                choose_writing<Element>(problem.finish)};
+  const Schedule<Shape> schedule(problem, plan);
+  const Job job{
+      Cores::template describe<typename Job::Panel>(ByteRows::of(problem.x), schedule.tile_tokens / plan.cluster),
+      Job::Weights::describe(problem.weight), schedule, problem.finish, choose_writing<Element>(problem.finish)};
   const int64_t clusters = std::min<int64_t>(job.schedule.count(), gpu(call).multiprocessors / plan.cluster);
   launch<tile_kernel<Job, Shape, Cores>>(
       call, {clusters * plan.cluster, Job::kConsumers + kGroupThreads, Job::kSharedBytes, plan.cluster, Cores::kHopper},

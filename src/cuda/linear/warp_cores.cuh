@@ -16,7 +16,7 @@ struct WarpCores {
 
   using Source = ByteRows;
   template <class>
-  static Source describe(const ByteRows& rows, int /*cluster*/ = 1) {
+  static Source describe(const ByteRows& rows, int /*box_rows*/ = 0) {
     return rows;
   }
 
@@ -40,9 +40,10 @@ struct WarpCores {
       }
     }
 
+    // Only the first `rows` of the box need be written.
     template <class Target>
     __device__ __forceinline__ void copy_to_cluster(unsigned box, const Source& source, int top, int64_t left,
-                                                    int /*cluster*/) const {
+                                                    int /*rows*/, int /*cluster*/) const {
       copy<Target>(box, source, top, left);
     }
 

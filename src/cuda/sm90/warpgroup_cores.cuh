@@ -24,17 +24,18 @@ struct WarpgroupCores {
 
   using Source = CUtensorMap;
   template <class Target>
-  static Source describe(const ByteRows& rows, int cluster = 1) {
-    return map_array(rows.data, std::array{rows.bytes, rows.count}, std::array{rows.pitch}, Target::kRows / cluster,
-                     Target::kRowBytes, Target::kSwizzled);
+  static Source describe(const ByteRows& rows, int box_rows = Target::kRows) {
+    return map_array(rows.data, std::array{rows.bytes, rows.count}, std::array{rows.pitch}, box_rows, Target::kRowBytes,
+                     Target::kSwizzled);
   }
 
   struct Copier {
     unsigned barrier;
 
     template <class Target>
-    __device__ __forceinline__ void copy(unsigned box, const Source& source, int top, int64_t left) const {
-      if (!expect(Target::kBytes)) return;
+    __device__ __forceinline__ void copy(unsigned box, const Source& source, int top, int64_t left,
+                                         int rows = Target::kRows) const {
+      if (!expect(rows * Target::kRowBytes)) return;
       asm volatile(
           "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::
               "r"(box),
@@ -42,11 +43,11 @@ struct WarpgroupCores {
           : "memory");
     }
 
-    // Each block of a pair loads half of the rows, for both.
+    // Each block of a pair loads half of the rows, for both. A pair has whole boxes.
     template <class Target>
-    __device__ __forceinline__ void copy_to_cluster(unsigned box, const Source& source, int top, int left,
+    __device__ __forceinline__ void copy_to_cluster(unsigned box, const Source& source, int top, int left, int rows,
                                                     int cluster) const {
-      if (cluster == 1) return copy<Target>(box, source, top, left);
+      if (cluster == 1) return copy<Target>(box, source, top, left, rows);
       if (!expect(Target::kBytes)) return;
       const int row = blockIdx.x % 2 * (Target::kRows / 2);
       asm volatile(
