@@ -101,7 +101,7 @@ def sprinkle(problem, values, share):
 
 @each_schedule
 @pytest.mark.parametrize("dtype, layout", [*zip(FLOATS, LAYOUTS, strict=True)][:3])
-@pytest.mark.parametrize("semiring", ["log", "max_times", "real"])
+@pytest.mark.parametrize("semiring", ["log", "max_times", "max_min", "real"])
 def test_values(semiring, dtype, layout, case):
     check_values(Problem.random(case, dtype, layout=layout), semiring)
 
@@ -225,7 +225,7 @@ def test_draws_follow_the_softmax():
 
 
 @pytest.mark.parametrize("sides", [((2, 1), (-1, 2)), ((1, 1), 2), (2, (0, 2))])
-@pytest.mark.parametrize("semiring", ["log", "min_plus", "max_times", "real"])
+@pytest.mark.parametrize("semiring", ["log", "min_plus", "max_times", "max_min", "real"])
 def test_against_finite_differences(semiring, sides):
     a, b, bands = reference.band_operands((1, 4, *sides), torch.float64, 1)
     problem = Problem(a.requires_grad_(), b.requires_grad_(), bands)

@@ -1,5 +1,7 @@
 """Derivatives of every order, element by element."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from torch.autograd import grad, gradcheck, gradgradcheck
@@ -100,7 +102,8 @@ def test_weights_sum_to_one_at_any_magnitude(row, column, seed, batch, side):
 @pytest.mark.parametrize("semiring", ["log", "sample", *SELECTIONS])
 @pytest.mark.parametrize("dtype, score", [(torch.float32, INF), (torch.float32, -INF), (torch.float16, 60_000)])
 def test_an_infinite_output_passes_no_gradient(dtype, score, semiring, batch, side):
-    a, b = leaves([torch.full((batch, side, 2), score, dtype=dtype), torch.full((batch, 2, side), 1e4, dtype=dtype)])
+    left, right = (score * INF, INF) if semiring == "max_min" else (score, 1e4)  # a minimum never overflows
+    a, b = leaves([torch.full((batch, side, 2), left, dtype=dtype), torch.full((batch, 2, side), right, dtype=dtype)])
     out = matmul(a, b, semiring)
     assert out.isinf().all()
     first = grad(out.square().sum(), (a, b), create_graph=True)
@@ -123,14 +126,15 @@ def test_nan_reaches_only_the_gradients_of_its_outputs(name):
 
 
 @each_kernel
-@pytest.mark.parametrize("semiring, dtype", [*zip([*SELECTIONS, "sample"], FLOATS, strict=True)])
+@pytest.mark.parametrize("semiring, dtype", [*zip([*SELECTIONS, "sample"], cycle(FLOATS))])
 def test_gradients_follow_the_indices(semiring, dtype, shape):
     a, b = operands(shape, dtype)
     a[0, 0, 0], b[0, 0, -1] = INF, -INF
     a, b = leaves((a, b))
     seed = seed_for(shape, dtype)
     out, indices = matmul(a, b, semiring, return_indices=True)
-    wide, sizes = leaves((a, b), torch.float64), leaves((a.abs(), b.abs()), torch.float64)
+    wide = leaves((a, b), torch.float64)
+    sizes = leaves((a.abs(), b.abs()), torch.float64) if semiring == "max_times" else wide
     want = grad(reference.routed(*wide, semiring, out, indices), wide, seed.double())
     size = grad(reference.routed(*sizes, semiring, out, indices), sizes, seed.double().abs())
     for arguments in zip(grad(out, (a, b), seed), want, size, strict=True):

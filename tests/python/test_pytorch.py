@@ -10,7 +10,7 @@ from reference import SEMIRINGS, assert_same
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")
-DIFFERENTIABLE = ["log", "max_plus", "max_times", "real"]
+DIFFERENTIABLE = ["log", "max_plus", "max_times", "max_min", "real"]
 
 
 def loss_of(product, semiring):
