@@ -48,7 +48,7 @@ def block_sparse_linear(
     if bias is not None:
         check_like("bias", bias, (weight.dtype,), None, "the weight", weight)
         shapes = (out_blocks, out_size), (out_blocks, in_blocks, out_size)
-        if tuple(bias.shape) != shapes[bias.dim() == 3]:
+        if tuple(bias.shape) != (shapes[1] if bias.dim() == 3 else shapes[0]):
             raise ValueError(f"bias: expected the shape {shapes[0]} or {shapes[1]}, got {tuple(bias.shape)}")
     leading = tuple(x.shape[:-own_axes])
     in_scale = _checked_side("in", in_index, in_scale, in_blocks, leading, weight)

@@ -74,6 +74,7 @@ def test_tf32_only_on_request():
 
 @pytest.mark.parametrize("semiring", ["log", "max_plus"])
 def test_more_than_2_to_the_31_elements(semiring):
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 40e9:
         pytest.skip("needs 40 GB")
     a, b = torch.randn(50_000, 6), torch.randn(6, 45_000)

@@ -181,6 +181,7 @@ def test_an_allocation_that_cannot_be_met_raises_and_the_next_call_works(device)
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["banded", "sparse24", "bitmap", "selected", "chain"])
 def test_more_than_2_to_the_31_elements(family):
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 40e9:
         pytest.skip("needs 40 GB")
     with torch.device("cuda"):
