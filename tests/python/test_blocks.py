@@ -27,7 +27,11 @@ SMALL = (6, (3, 8, 2), (4, 5, 3))
 )
 def test_every_kernel(device, name, dtype, layout, bias, activation):
     examples, *sides = GATED_SHAPES[name]
-    made = arguments((examples // 8 if device == "cpu" and name == "sorted_stream" else examples, *sides), dtype, bias)
+    made = arguments(
+        (examples // 8 if device == "cpu" and name in ("many_blocks", "sorted_stream") else examples, *sides),
+        dtype,
+        bias,
+    )
     assert_matches({**made, "weight": relaid(made["weight"], layout)}, activation)
 
 

@@ -9,10 +9,11 @@ namespace {
 
 constexpr int kRankLanes = 8;
 constexpr int kBandTiles = 12;
+constexpr int kMostCountedGroups = 1024;
 
 // A triple's place is the number of those that come before it, which a few lanes count.
 __global__ void __launch_bounds__(kThreads)
-    rank_kernel(const __grid_constant__ Choices choices, int* sorted_keys, int* triples, int* zero) {
+    rank_kernel(const __grid_constant__ Choices choices, int* sorted_keys, int* triples, int* zeros) {
   __shared__ int keys[kMostRanked];
   await_earlier_kernels();
   const auto count = static_cast<int>(choices.triples());
@@ -30,17 +31,17 @@ __global__ void __launch_bounds__(kThreads)
   if (own >= count || threadIdx.x % kRankLanes != 0) return;
   sorted_keys[place] = key;
   triples[place] = own;
-  if (own == 0) *zero = 0;
+  if (own == 0) zeros[0] = zeros[1] = 0;
 }
 
 __global__ void __launch_bounds__(kThreads)
-    key_kernel(const __grid_constant__ Choices choices, int* keys, int* triples, int* zero) {
+    key_kernel(const __grid_constant__ Choices choices, int* keys, int* triples, int* zeros) {
   await_earlier_kernels();
   const int64_t triple = global_thread();
   if (triple >= choices.triples()) return;
   keys[triple] = static_cast<int>(choices.group_of(triple));
   triples[triple] = static_cast<int>(triple);
-  if (triple == 0) *zero = 0;
+  if (triple == 0) zeros[0] = zeros[1] = 0;
 }
 
 // Where a group starts. Each round of the search has several loads in flight.
@@ -58,6 +59,24 @@ __device__ __forceinline__ int start_of(const int* keys, int count, int group) {
   return first;
 }
 
+template <class T>
+__device__ __forceinline__ Member<T> product_member(const Choices& choices, int triple) {
+  const Member<T> member = choices.member_of<T>(triple);
+  return choices.in.slots == 1 ? member : Member<T>{member.source, triple, 1, 1};
+}
+
+// Cuts a whole group into bands of equal height.
+__device__ __forceinline__ void list_bands(const Band& whole, int tile_members, Band* bands) {
+  const int tiles = ceil_div(whole.count, tile_members);
+  if (tiles == 0) return;
+  const int height = ceil_div(tiles, ceil_div(tiles, kBandTiles));
+  for (int top = 0; top < tiles; top += height) {
+    const Band band{whole.group, whole.begin + top * tile_members,
+                    min(height * tile_members, whole.count - top * tile_members), whole.first_tile + top};
+    for (int tile = top; tile < min(top + height, tiles); ++tile) bands[whole.first_tile + tile] = band;
+  }
+}
+
 // A block lists the tiles of some groups, or describes some members. The order of the list changes no result.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
@@ -72,8 +91,7 @@ __global__ void __launch_bounds__(kThreads)
   if (blockIdx.x >= listing_blocks) {
     const int64_t place = global_thread() - int64_t{listing_blocks} * kThreads;
     if (place >= count) return;
-    Member<T> member = choices.member_of<T>(triples[place]);
-    members[place] = choices.in.slots == 1 ? member : Member<T>{member.source, triples[place], 1, 1};
+    members[place] = product_member<T>(choices, triples[place]);
     return;
   }
   const int group = blockIdx.x * (kThreads - 1) + threadIdx.x;
@@ -85,14 +103,44 @@ __global__ void __launch_bounds__(kThreads)
   Scan(scan).ExclusiveSum(tiles, earlier, total);
   if (threadIdx.x == 0) first_tile = atomicAdd(tile_count, total);
   __syncthreads();
-  if (tiles == 0) return;
-  earlier += first_tile;
-  const int height = ceil_div(tiles, ceil_div(tiles, kBandTiles));
-  for (int top = 0; top < tiles; top += height) {
-    const Band band{group, begin + top * tile_members, min(height * tile_members, size - top * tile_members),
-                    earlier + top};
-    for (int tile = top; tile < min(top + height, tiles); ++tile) bands[earlier + tile] = band;
-  }
+  list_bands({group, begin, size, first_tile + earlier}, tile_members, bands);
+}
+
+// A product's rows do not depend on each other, so with few groups its members are placed as they arrive, unsorted.
+// This gives each triple its group and its place there.
+__global__ void __launch_bounds__(kMostCountedGroups)
+    count_kernel(const __grid_constant__ Choices choices, int* counts, int2* places) {
+  __shared__ int own_counts[kMostCountedGroups];
+  own_counts[threadIdx.x] = 0;
+  const bool exists = global_thread() < choices.triples();
+  const auto group = static_cast<int>(exists ? choices.group_of(global_thread()) : choices.groups());
+  const bool is_used = group < choices.groups();
+  __syncthreads();
+  const int place = is_used ? atomicAdd(&own_counts[group], 1) : 0;
+  __syncthreads();
+  if (int& count = own_counts[threadIdx.x]; count > 0) count = atomicAdd(&counts[threadIdx.x], count);
+  __syncthreads();
+  if (exists) places[global_thread()] = is_used ? int2{group, own_counts[group] + place} : int2{-1, 0};
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMostCountedGroups)
+    place_kernel(const __grid_constant__ Choices choices, const int* counts, const int2* places, int* tile_count,
+                 Band* bands, Member<T>* members, int tile_members) {
+  using Scan = cub::BlockScan<int, kMostCountedGroups, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scan;
+  __shared__ int starts[kMostCountedGroups];
+  await_earlier_kernels();
+  const int size = counts[threadIdx.x];
+  const int2 place = global_thread() < choices.triples() ? places[global_thread()] : int2{-1, 0};
+  Scan(scan).ExclusiveSum(size, starts[threadIdx.x]);
+  __syncthreads();
+  if (place.x >= 0) members[starts[place.x] + place.y] = product_member<T>(choices, static_cast<int>(global_thread()));
+  if (blockIdx.x > 0) return;
+  int earlier, total;
+  Scan(scan).ExclusiveSum(ceil_div(size, tile_members), earlier, total);
+  if (threadIdx.x == 0) *tile_count = total;
+  list_bands({static_cast<int>(threadIdx.x), starts[threadIdx.x], size, earlier}, tile_members, bands);
 }
 
 template <class T>
@@ -113,17 +161,17 @@ __global__ void __launch_bounds__(kThreads) list_groups_kernel(const __grid_cons
 SortedTriples sort_triples(const Call& call, const Choices& choices) {
   const auto count = static_cast<int>(choices.triples());
   const int64_t pitch = round_up<int64_t>(count, 64);
-  const Held<Matrices<int>> arrays = call.scratch<int>({1, 1, 4 * pitch + 1});
+  const Held<Matrices<int>> arrays = call.scratch<int>({1, 1, 4 * pitch + 2});
   cub::DoubleBuffer<unsigned> keys(reinterpret_cast<unsigned*>(arrays.data),
                                    reinterpret_cast<unsigned*>(arrays.data + pitch));
   cub::DoubleBuffer<int> triples(arrays.data + 2 * pitch, arrays.data + 3 * pitch);
-  int* const zero = arrays.data + 4 * pitch;
+  int* const zeros = arrays.data + 4 * pitch;
   if (count <= kMostRanked) {
     launch<rank_kernel>(call, early(call, {ceil_div(count * kRankLanes, kThreads)}), choices, arrays.data,
-                        triples.Current(), zero);
+                        triples.Current(), zeros);
   } else {
     launch<key_kernel>(call, early(call, {ceil_div<int64_t>(count, kThreads)}), choices, arrays.data, triples.Current(),
-                       zero);
+                       zeros);
     const auto bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(choices.groups())));
     size_t bytes = 0;
     const auto sort = [&](void* workspace) {
@@ -132,22 +180,34 @@ SortedTriples sort_triples(const Call& call, const Choices& choices) {
     sort(nullptr);
     sort(call.allocate(static_cast<int64_t>(bytes)).get());
   }
-  return {arrays.memory, reinterpret_cast<const int*>(keys.Current()), triples.Current(), zero};
+  return {arrays.memory, reinterpret_cast<const int*>(keys.Current()), triples.Current(), zeros};
 }
 
 template <class T>
 ProductRoutes<T> route_product(const Call& call, const BlockProduct& problem, TileSize size) {
   const Choices& choices = problem.choices;
-  const SortedTriples sorted = sort_triples(call, choices);
   const int64_t most_tiles = choices.triples() / size.members + std::min(choices.triples(), choices.groups());
   const auto lists = call.allocate(most_tiles * int64_t{sizeof(Band)} + choices.triples() * int64_t{sizeof(Member<T>)});
   auto* const bands = static_cast<Band*>(lists.get());
   auto* const members = reinterpret_cast<Member<T>*>(bands + most_tiles);
+  const auto across = static_cast<unsigned>(ceil_div(problem.out.columns, size.columns));
+  if (choices.triples() > kMostRanked && choices.groups() <= kMostCountedGroups) {
+    constexpr int kCounters = kMostCountedGroups + 2;
+    const auto counts = call.scratch<int>({1, 1, kCounters + 2 * choices.triples()});
+    auto* const places = reinterpret_cast<int2*>(counts.data + kCounters);
+    int* const counters = counts.data + kMostCountedGroups;
+    const Grid grid{ceil_div(choices.triples(), kMostCountedGroups), kMostCountedGroups};
+    check(cudaMemsetAsync(counts.data, 0, kCounters * sizeof(int), stream_of(call)), "clear memory");
+    launch<count_kernel>(call, grid, choices, counts.data, places);
+    launch<place_kernel<T>>(call, early(call, grid), choices, counts.data, places, counters, bands, members,
+                            size.members);
+    return {{counts.memory, lists}, members, {bands, counters, size, across}, most_tiles * across};
+  }
+  const SortedTriples sorted = sort_triples(call, choices);
   const auto listing_blocks = static_cast<int>(ceil_div(choices.groups(), kThreads - 1));
   launch<list_tiles_kernel<T>>(call, early(call, {listing_blocks + ceil_div(choices.triples(), kThreads)}), choices,
-                               sorted.keys, sorted.triples, sorted.zero, bands, members, size.members, listing_blocks);
-  const auto across = static_cast<unsigned>(ceil_div(problem.out.columns, size.columns));
-  return {{sorted.memory, lists}, members, {bands, sorted.zero, size, across}, most_tiles * across};
+                               sorted.keys, sorted.triples, sorted.zeros, bands, members, size.members, listing_blocks);
+  return {{sorted.memory, lists}, members, {bands, sorted.zeros, size, across}, most_tiles * across};
 }
 
 template <class T>

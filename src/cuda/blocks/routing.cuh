@@ -18,7 +18,7 @@ struct SortedTriples {
   std::shared_ptr<void> memory;
   const int* keys;
   const int* triples;
-  int* zero;  // a counter, for the next kernel
+  int* zeros;  // two counters, for the next kernels
 };
 
 SortedTriples sort_triples(const Call& call, const Choices& choices);
@@ -36,11 +36,13 @@ struct GroupTile {
 
 struct TileList {
   const Band* bands;
-  const int* tiles;
+  int* counters;  // the number of tiles, and how many items have been taken
   TileSize size;
   unsigned across;
 
-  [[nodiscard]] __device__ __forceinline__ unsigned count() const { return *tiles * across; }
+  [[nodiscard]] __device__ __forceinline__ unsigned count() const { return counters[0] * across; }
+  // Each block starts with the item of its own number.
+  __device__ __forceinline__ unsigned take() const { return gridDim.x + atomicAdd(counters + 1, 1); }
   __device__ __forceinline__ GroupTile operator[](unsigned item) const {
     const Band band = bands[item / across];
     const unsigned within = item - band.first_tile * across;

@@ -18,7 +18,8 @@ inline constexpr int kStepDepth = kPanelBytes / 2;
 template <TileSize Size>
 using ShapeOf = linear::TileShape<Size.members, Size.columns, 1, 1>;
 
-// A block's shared memory: the slots, the consumers' staging areas, a step's scales for each slot, and the barriers.
+// A block's shared memory: the slots, the consumers' staging areas, a step's scales or its item for each slot,
+// the producers' next items, and the barriers.
 template <class Element, class Shape, class Cores>
 struct Ring {
   using Writer = RowWriter<Element, Shape>;
@@ -26,9 +27,11 @@ struct Ring {
   static constexpr int kSlotBytes = kRightAt + Shape::kTokens * kPanelBytes;
   static constexpr int kStagingBytes = Shape::kWarps * Writer::kWarpBytes;
   static constexpr int kScaleBytes = kStepDepth * 4;
-  static constexpr int kSlots = at_most((Cores::kSharedBytes - kStagingBytes) / (kSlotBytes + kScaleBytes + 16), 12);
+  static constexpr int kSlots =
+      at_most((Cores::kSharedBytes - kStagingBytes - 8) / (kSlotBytes + kScaleBytes + 16), 12);
   static constexpr int kScalesAt = kSlots * kSlotBytes + kStagingBytes;
-  static constexpr int kBarriersAt = kScalesAt + kSlots * kScaleBytes;
+  static constexpr int kNextItemsAt = kScalesAt + kSlots * kScaleBytes;
+  static constexpr int kBarriersAt = kNextItemsAt + 8;
   static constexpr int kBytes = kBarriersAt + Pipeline<kSlots>::kBarrierBytes;
   static_assert(kSlots >= 2);
 
@@ -39,12 +42,17 @@ struct Ring {
   __device__ __forceinline__ float* scales() const {
     return reinterpret_cast<float*>(memory + kScalesAt + pipeline.slot() * kScaleBytes);
   }
+  __device__ __forceinline__ unsigned& item() const { return *reinterpret_cast<unsigned*>(scales()); }
+  __device__ __forceinline__ unsigned& next_item(int parity) const {
+    return reinterpret_cast<unsigned*>(memory + kNextItemsAt)[parity];
+  }
   __device__ __forceinline__ float* staging(int warp) const {
     return reinterpret_cast<float*>(memory + kSlots * kSlotBytes + warp * Writer::kWarpBytes);
   }
 };
 
-// The members' rows of x times their block.
+// The members' rows of x times their block. Tiles differ in cost, so a block takes its next one when it is ready to. A
+// tile's first slot tells the consumers which it is, and one more slot tells them that there are none left.
 template <class Element, class Shape, class Cores, class Loader>
 struct ProductJob {
   using Memory = Ring<Element, Shape, Cores>;
@@ -62,8 +70,12 @@ struct ProductJob {
     const auto across = static_cast<unsigned>(problem.choices.in.blocks);
     const auto depth = static_cast<int>(x.columns);
     unsigned turn = threadIdx.x / kGroupThreads;
-    for (unsigned item = blockIdx.x, count = tiles.count(); item < count; item += gridDim.x) {
+    const bool leads_block = threadIdx.x == Shape::kWarps * kWarp;
+    const bool leads_team = threadIdx.x % kGroupThreads == 0;
+    unsigned item = blockIdx.x;
+    for (unsigned count = tiles.count(), parity = 0; item < count; parity ^= 1) {
       const GroupTile tile = tiles[item];
+      unsigned next = 0;
       int rows[kLines];
 #pragma unroll
       for (int n = 0; n < kLines; ++n) rows[n] = members[tile.begin + min(own_line() + 16 * n, tile.count - 1)].source;
@@ -71,8 +83,10 @@ struct ProductJob {
       const int in_block = tile.group % across;
 #pragma unroll 1
       for (int first = 0; first < depth; first += kStepDepth, ring.pipeline.advance()) {
+        if (leads_block && first + kStepDepth >= depth) next = tiles.take();
         if (turn++ % kTeams != 0) continue;
         ring.pipeline.await_empty();
+        if (leads_team && first == 0) ring.item() = item;
         const int column = first + 8 * own_piece();
         const Element* piece = x.data + (column < depth ? column : 0);
         if (!Loader::kStores)
@@ -90,13 +104,23 @@ struct ProductJob {
         if (Loader::kStores) Cores::publish();
         arrive_after_copies(ring.pipeline.full_barrier());
       }
+      if (leads_block) ring.next_item(parity) = next;
+      asm volatile("bar.sync 1, %0;" ::"n"(kTeams * kGroupThreads) : "memory");
+      item = ring.next_item(parity);
     }
+    if (turn % kTeams != 0) return;
+    ring.pipeline.await_empty();
+    if (leads_team) ring.item() = item;
+    ring.pipeline.mark_full();
   }
 
   __device__ __forceinline__ void consume(Memory& ring, int warp) const {
     const Cores cores{warp / 4};
     const int row = 16 * warp + lane() % 16;
-    for (unsigned item = blockIdx.x, count = tiles.count(); item < count; item += gridDim.x) {
+    for (const unsigned count = tiles.count();;) {
+      ring.pipeline.await_full();
+      const unsigned item = __shfl_sync(kWholeWarp, ring.item(), 0);
+      if (item >= count) return;
       const GroupTile tile = tiles[item];
       const Member<float> own = row < tile.count ? members[tile.begin + row] : Member<float>{0, -1, 0, 0};
       const bool has_rows = __any_sync(kWholeWarp, (Cores::kHopper ? warp / 4 * 4 : warp) * 16 < tile.count);
