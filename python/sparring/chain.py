@@ -102,7 +102,7 @@ def _checked(emissions: Tensor, transitions: Any, initial: Any, final: Any, mask
     is_banded = isinstance(transitions, Banded)
     stored = like_emissions("transitions", transitions.data if is_banded else transitions)
     shape = tuple(transitions.shape)
-    edges = torch.sym_max(steps - 1, 0)
+    edges = steps - 1 if steps > 0 else 0
     leads = len(shape) == 2 or (len(shape) == 4 and _is_1_or(shape[0], sequences) and _is_1_or(shape[1], edges))
     if not leads or shape[-2:] != (states, states):
         raise ValueError(
@@ -122,7 +122,7 @@ def _checked(emissions: Tensor, transitions: Any, initial: Any, final: Any, mask
     return emissions, stored, *ends, mask, transitions.lower if is_banded else None
 
 
-def _is_1_or(size: int, other: int | torch.SymInt) -> bool:
+def _is_1_or(size: int, other: int) -> bool:
     return size == 1 or size == other
 
 

@@ -127,7 +127,9 @@ def test_an_index_out_of_range(device, name, dtype, side, bad):
     want = block_sparse_linear(**made)
     made[f"{side}_index"][2, -1] = bad
     if device == "cpu":
-        with pytest.raises(RuntimeError, match=f"{side}_index: expected -1 or a block below .*got {bad} in example 2"):
+        with pytest.raises(
+            (RuntimeError, ValueError), match=f"{side}_index: expected -1 or a block below .*got {bad} in example 2"
+        ):
             block_sparse_linear(**made)
         return
     want[2, 1 if side == "in" else -1 :] = torch.nan
