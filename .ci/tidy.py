@@ -18,6 +18,7 @@ def flags_for(command: list[str], source: str) -> list[str]:
     if source.endswith(".cu"):
         toolkit = next(Path(word) for word in command if word.endswith("nvcc")).resolve().parent.parent
         flags += ["-xcuda", f"--cuda-path={toolkit}", "--cuda-host-only", "-Wno-unknown-cuda-version"]
+        flags.append(f"-isystem{toolkit}/include/cccl")  # where CUDA 13 keeps CUB
     return flags
 
 
