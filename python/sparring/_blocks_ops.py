@@ -79,9 +79,9 @@ class BlockLinear(Operator):
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:
-        layer, before, of = Layer(*kept[:_TENSORS]), kept[_TENSORS], Layer(*tangents[:_TENSORS])
-        is_traced = before is not None
-        before = before if is_traced else _before_activation(layer)
+        layer, of = Layer(*kept[:_TENSORS]), Layer(*tangents[:_TENSORS])
+        # Not the kept one, which passes no gradient: this rule may be differentiated in its turn.
+        before = _before_activation(layer)
         inner_bias = layer.bias if layer.bias is not None and layer.bias.dim() == 3 else None
         terms: list[dict[str, Any]] = [
             {"x": of.x, "bias": None},
@@ -101,7 +101,7 @@ class BlockLinear(Operator):
             if of.out_scale is not None:
                 change = change + activate(ctx.activation, before) * of.out_scale[..., None]
             change = torch.where(layer.out_index[..., None] == -1, 0, change).to(before.dtype)
-        return change, of_before if is_traced else before.new_zeros(0)
+        return change, before.new_zeros(0) if kept[_TENSORS] is None else of_before
 
 
 class BlockGradients(Operator):

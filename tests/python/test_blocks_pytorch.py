@@ -57,6 +57,7 @@ def test_transforms(device):
             torch.vmap(call, 1)(*stacked),
             torch.vmap(gradient, only_x)(stacked[0], *floats[1:]),
             torch.func.jacfwd(call, (0, 1, 4))(*floats),
+            torch.func.jacrev(torch.func.jacfwd(call, 0), (1, 3))(*floats),
             torch.vmap(lambda index: function(**{**made, "out_index": index}))(made["out_index"].expand(2, -1, -1)),
         )
 
