@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparring._checks import compute_dtype
+
 # As numbered in sparring/linear.h.
 ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "silu": 3}
 NONE, RELU, GELU, SILU = ACTIVATIONS.values()
@@ -28,7 +30,7 @@ def through_activation(activation: int, z: Any, change: Tensor) -> Tensor:
         return change
     if activation == RELU:
         return torch.where(z <= 0, 0, change)
-    z = z.to(torch.promote_types(z.dtype, torch.float32))
+    z = z.to(compute_dtype(z.dtype))
     if activation == GELU:
         slope = torch.erfc(z / -sqrt(2)) / 2 + z * torch.exp(z * z / -2) / sqrt(2 * pi)
     else:

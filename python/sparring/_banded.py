@@ -1,6 +1,5 @@
 """`sparring.Banded`."""
 
-import operator
 from typing import Any
 
 import torch
@@ -8,12 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils import _pytree
 
+from sparring._checks import checked_integer
+
 
 def _check_band(lower: Any, upper: Any) -> tuple[int, int]:
-    for name, value in [("lower", lower), ("upper", upper)]:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
-    lower, upper = operator.index(lower), operator.index(upper)
+    lower, upper = checked_integer("lower", lower), checked_integer("upper", upper)
     if lower + upper < 0:
         raise ValueError(f"lower and upper: expected a sum of 0 or more, got {lower} and {upper}")
     return lower, upper

@@ -1,5 +1,6 @@
-"""Argument checks. A message names the argument, what was expected and what came."""
+"""Argument checks and casts. A message names the argument, what was expected and what came."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,13 +26,24 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> Non
         raise ValueError(f"{name}: expected a CPU or CUDA tensor, got one on {value.device}")
 
 
+def check_matrix(name: str, value: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    check_tensor(name, value, dtypes)
+    if value.dim() != 2:
+        raise ValueError(f"{name}: expected 2 axes, got the shape {tuple(value.shape)}")
+
+
+def check_shape(name: str, value: Tensor, shape: Sequence[int]) -> None:
+    if tuple(value.shape) != tuple(shape):
+        raise ValueError(f"{name}: expected the shape {tuple(shape)}, got {tuple(value.shape)}")
+
+
 def check_like(
     name: str, value: Tensor, dtypes: Sequence[torch.dtype], shape: Sequence[int] | None, other_name: str, other: Tensor
 ) -> None:
     """`value` has one of the dtypes, the shape if one is given, and the device of `other`."""
     check_tensor(name, value, dtypes)
-    if shape is not None and tuple(value.shape) != tuple(shape):
-        raise ValueError(f"{name}: expected the shape {tuple(shape)}, got {tuple(value.shape)}")
+    if shape is not None:
+        check_shape(name, value, shape)
     if value.device != other.device:
         raise ValueError(f"{name}: expected {other_name}'s device, {other.device}, got {value.device}")
 
@@ -43,6 +55,14 @@ def check_alike(a: Tensor, b: Tensor) -> None:
         raise ValueError(f"b: expected a's device, {a.device}, got {b.device}")
 
 
+def checked_integer(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
+    if least is not None and value < least:
+        raise ValueError(f"{name}: expected {least} or more, got {value}")
+    return operator.index(value)
+
+
 def check_generator(generator: object, like: Tensor) -> None:
     if generator is None:
         return
@@ -50,6 +70,11 @@ def check_generator(generator: object, like: Tensor) -> None:
         raise TypeError(f"generator: expected a torch.Generator, got {type(generator).__name__}")
     if not like.is_meta and generator.device.type != like.device.type:
         raise ValueError(f"generator: expected one for {like.device.type}, got one for {generator.device.type}")
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """float32 for the half types."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 def float32_under_autocast(value: Tensor) -> Tensor:

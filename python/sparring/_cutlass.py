@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 _BITS_OF_CODE = {first | second << 2: 1 << first | 1 << second for second in range(4) for first in range(second)}
+# The order of `Layout._axes` in memory.
+_ORDER = (4, 0, 3, 1, 5, 2)
 
 
 def _translate(nibble_pairs: Tensor, table: dict[int, int]) -> Tensor:
@@ -56,7 +58,3 @@ class Layout(NamedTuple):
                 f"{int(codes[row, group // 2]) >> 4 * (group % 2) & 15} for the group at row {row}, column {4 * group}"
             )
         return bitmask
-
-
-# The order of `Layout._axes` in memory.
-_ORDER = (4, 0, 3, 1, 5, 2)

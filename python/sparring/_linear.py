@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparring._activations import ACTIVATIONS, RELU, activate, activation_number
-from sparring._checks import FLOATS, allows_tf32, autocast_linear, check_like, check_tensor
-from sparring._linear_ops import MASKED, SCALED_DTYPES, Linear, ScaledLinear, TracedLinear
+from sparring._activations import ACTIVATIONS, NONE, RELU, activate, activation_number
+from sparring._checks import FLOATS, allows_tf32, autocast_linear, check_like, check_matrix, compute_dtype
+from sparring._linear_ops import MASKED, SCALED_DTYPES, Linear, Options, ScaledLinear, TracedLinear
 from sparring._native import ops
 from sparring._operator import MaybeTensor, hidden_from_dynamo, is_plain, is_tracked
-from sparring._packed import Packed
+from sparring._packed import Packed, check_packed
 from sparring._sharded import is_sharded, linear_sharding
 
 _quick_linear = ops.quick_linear.default._op
@@ -37,21 +37,9 @@ def sparse_linear(
     product is first multiplied by `x_scale` (one, or one for each token) and `weight_scale` (one, or one for each
     output), and the bias is a float.
     """
-    if not isinstance(packed, Packed):
-        raise TypeError(f"packed: expected a Sparse24 or a Bitmap, got {type(packed).__name__}")
-    return apply_packed(
-        x,
-        packed._values,
-        packed._pattern,
-        packed._FORMAT,
-        packed._rows,
-        packed._columns,
-        bias,
-        activation,
-        x_scale,
-        weight_scale,
-        out_dtype,
-    )
+    check_packed(packed)
+    weight = (packed._values, packed._pattern, packed._FORMAT, packed._rows, packed._columns)
+    return apply_packed(x, *weight, bias, activation, x_scale, weight_scale, out_dtype)
 
 
 def apply_packed(
@@ -138,9 +126,7 @@ def masked_linear(
         pass  # as in `apply_packed`
 
     number = activation_number(activation)
-    check_tensor("weight", weight, FLOATS)
-    if weight.dim() != 2:
-        raise ValueError(f"weight: expected 2 axes, got the shape {tuple(weight.shape)}")
+    check_matrix("weight", weight, FLOATS)
     x, weight, mask, bias = (autocast_linear(tensor) for tensor in (x, weight, mask, bias))
     check_like("mask", mask, (torch.bool, weight.dtype), weight.shape, "the weight", weight)
     _check_x(x, weight, weight.shape[1])
@@ -166,13 +152,8 @@ def _checked_scale(name: str, scale: Any, shape: tuple[int, ...], weight: Tensor
     if isinstance(scale, (int, float)):
         return torch.full((1,), scale, dtype=torch.float64, device=weight.device)
     check_like(name, scale, FLOATS, None, "the weight", weight)
-    if scale.numel() != 1 and tuple(scale.shape) not in (
-        shape,
-        (*shape, 1),
-        (prod(shape),),
-        (prod(shape), 1),
-        (1, *shape),
-    ):
+    shapes = (shape, (*shape, 1), (prod(shape),), (prod(shape), 1), (1, *shape))
+    if scale.numel() != 1 and tuple(scale.shape) not in shapes:
         raise ValueError(f"{name}: expected one scale or the shape {shape}, got the shape {tuple(scale.shape)}")
     vector: Tensor = scale.reshape(-1)
     return vector
@@ -193,18 +174,8 @@ def _linear(
     activation: int,
     dense_grad: bool,
 ) -> Tensor:
-    arguments = (
-        _as_tokens(x),
-        values,
-        pattern,
-        bias,
-        format,
-        rows,
-        x.shape[-1],
-        activation,
-        allows_tf32(x),
-        dense_grad,
-    )
+    options = Options(format, rows, x.shape[-1], activation, allows_tf32(x), dense_grad)
+    arguments = (_as_tokens(x), values, pattern, bias, *options)
     keeps_sum = activation > RELU and is_tracked(x, values, pattern, bias)
     out: Tensor = TracedLinear.call(*arguments)[0] if keeps_sum else Linear.call(*arguments)
     return out if x.dim() == 2 else out.view(*x.shape[:-1], rows)
@@ -223,14 +194,14 @@ def _scaled_linear(
     activation: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = compute_dtype(dtype)
     floats = [None if tensor is None else tensor.to(wide) for tensor in (bias, x_scale, weight_scale)]
     if dtype in SCALED_DTYPES and not is_tracked(*floats):
         sizes = (rows, x.shape[-1], activation, SCALED_DTYPES[dtype])
         out: Tensor = ScaledLinear.call(_as_tokens(x), values, pattern, *floats, *sizes)
     else:
         bias, x_scale, weight_scale = floats
-        out = _linear(_as_tokens(x), values, pattern, None, format, rows, 0, False).to(wide)
+        out = _linear(_as_tokens(x), values, pattern, None, format, rows, NONE, False).to(wide)
         out = out if x_scale is None else out * x_scale[:, None]
         out = out if weight_scale is None else out * weight_scale
         out = activate(activation, out if bias is None else out + bias).to(dtype)

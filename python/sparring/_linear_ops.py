@@ -1,6 +1,7 @@
 """The rules of the operators in src/torch/linear.cpp. x is [tokens, columns]."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,18 @@ from torch import Tensor
 
 from sparring._activations import NONE, RELU, through_activation
 from sparring._native import ops
-from sparring._operator import Call, MaybeTensor, Operator, add, bits_of, is_tracked, map_one_by_one
+from sparring._operator import (
+    Call,
+    MaybeTensor,
+    Operator,
+    add,
+    bits_of,
+    flags_of,
+    is_tracked,
+    map_one_by_one,
+    map_with_shared,
+    only_wanted,
+)
 
 # As numbered in sparring/linear.h and sparring/view.h.
 SPARSE24, BITMAP, MASKED = range(3)
@@ -43,6 +55,7 @@ def _keep(ctx: Any, inputs: Sequence[Any], before: MaybeTensor) -> Sequence[Mayb
     """x, values, pattern, bias, and what stands for the result before the activation. Unneeded ones are None."""
     x, values, pattern, bias = inputs[:4]
     ctx.options = options = Options(*inputs[4:])
+    ctx.tokens = x.shape[0]
     recomputes = before is None and options.activation != NONE
     return x if recomputes or options.format == MASKED else None, values, pattern, bias if recomputes else None, before
 
@@ -59,11 +72,10 @@ def _gradients(ctx: Any, kept: Sequence[Any], grad: Any, grad_before: MaybeTenso
     before = _before_activation(options, kept)
     if grad_before is None and not is_tracked(x, values, pattern, before, grad):
         x = grad.new_empty(()).expand(grad.shape[0], options.columns) if x is None else x
-        results = LinearGradients.call(x, values, pattern, before, grad, *options, bits_of(wanted))
-        return [result if flag else None for result, flag in zip(results, wanted, strict=True)]
+        return only_wanted(LinearGradients.call(x, values, pattern, before, grad, *options, bits_of(wanted)), wanted)
 
     grad = add(None if grad is None else through_activation(options.activation, before, grad), grad_before)
-    with torch.autocast(grad.device.type, enabled=False) if not grad.is_meta else torch.device("meta"):
+    with nullcontext() if grad.is_meta else torch.autocast(grad.device.type, enabled=False):
         to_x = grad @ _dense_weight(values, pattern, options) if wanted[0] else None
         unmasked: Any = grad.mT @ x if wanted[1] or wanted[2] else None
     return (
@@ -91,22 +103,18 @@ def _tangents(ctx: Any, kept: Sequence[Any], tangents: Sequence[MaybeTensor]) ->
     return through_activation(options.activation, _before_activation(options, kept), change), change
 
 
-def map_over_tokens(call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
+def _map_over_tokens(call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
     """If x alone is mapped, its mapped axis joins the tokens. Several weights take a call each."""
-    if all(dim is None for dim in in_dims[1:]):
-        x = arguments[0].movedim(in_dims[0], 0)
-        results = call(x.flatten(0, 1), *arguments[1:])
-        if isinstance(results, Tensor):
-            return results.unflatten(0, x.shape[:2]), 0
-        return tuple(result.unflatten(0, x.shape[:2]) for result in results), (0,) * len(results)
-    return map_one_by_one(call, size, in_dims, *arguments)
+    if any(dim is not None for dim in in_dims[1:]):
+        return map_one_by_one(call, size, in_dims, *arguments)
+    return map_with_shared(call, size, in_dims, arguments, len(arguments) - 1)
 
 
 class Linear(Operator):
     """The result alone. The derivative of GELU or SiLU then takes a second product."""
 
     op = ops.linear.default
-    vmap = staticmethod(map_over_tokens)
+    vmap = staticmethod(_map_over_tokens)
 
     @staticmethod
     def fake(*arguments: Any) -> Any:
@@ -115,7 +123,6 @@ class Linear(Operator):
 
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
-        ctx.tokens = inputs[0].shape[0]
         return _keep(ctx, inputs, outputs if Options(*inputs[4:]).activation == RELU else None)
 
     @staticmethod
@@ -131,7 +138,7 @@ class TracedLinear(Operator):
     """The result, and the result before the activation."""
 
     op = ops.traced_linear.default
-    vmap = staticmethod(map_over_tokens)
+    vmap = staticmethod(_map_over_tokens)
 
     @staticmethod
     def fake(*arguments: Any) -> Any:
@@ -139,7 +146,6 @@ class TracedLinear(Operator):
 
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
-        ctx.tokens = inputs[0].shape[0]
         return _keep(ctx, inputs, outputs[1])
 
     @staticmethod
@@ -171,10 +177,10 @@ class LinearGradients(Operator):
 
     @staticmethod
     def fake(*arguments: Any) -> Any:
-        x, options, wanted = arguments[0], Options(*arguments[5:11]), arguments[11]
+        x, options, wanted = arguments[0], Options(*arguments[5:11]), flags_of(arguments[11], 4)
         weight = (options.rows, options.columns)
         shapes = (x.shape, weight, weight, (options.rows,))
-        return tuple(x.new_empty(shape if wanted >> place & 1 else (0,)) for place, shape in enumerate(shapes))
+        return tuple(x.new_empty(shape if flag else (0,)) for shape, flag in zip(shapes, wanted, strict=True))
 
 
 @torch.library.register_fake(ops.expand.default)
@@ -188,5 +194,5 @@ def _(scores: Tensor) -> Tensor:
 
 
 torch.library.register_vmap(
-    ops.mask_2_4.default, lambda info, in_dims, scores: map_over_tokens(ops.mask_2_4, info.batch_size, in_dims, scores)
+    ops.mask_2_4.default, lambda info, in_dims, scores: _map_over_tokens(ops.mask_2_4, info.batch_size, in_dims, scores)
 )

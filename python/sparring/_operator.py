@@ -20,20 +20,20 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NO_RULE = "sparring: this graph was captured without the derivative that is asked of it. Capture it with that on."
 
 
 def is_captured(tensor: Tensor) -> bool:
     """Whether a compiler may be recording. Up to PyTorch 2.11, only the tensor's type shows it in a back end."""
-    return type(tensor) not in PLAIN_TYPES or torch.compiler.is_compiling()
+    return type(tensor) not in _PLAIN_TYPES or _is_compiling()
 
 
 def is_tracked(*arguments: object) -> bool:
     """Whether a derivative of a result of these arguments could be asked for."""
     if is_transformed() or forward_ad._current_level >= 0:
         return True
-    if torch.is_grad_enabled():
+    if _is_grad_enabled():
         for argument in arguments:
             if isinstance(argument, Tensor) and argument.requires_grad:
                 return True
@@ -46,7 +46,7 @@ def is_plain(*arguments: Any) -> bool:
         return False
     records = _is_grad_enabled()
     for argument in arguments:
-        if argument is not None and (type(argument) not in PLAIN_TYPES or (records and argument.requires_grad)):
+        if argument is not None and (type(argument) not in _PLAIN_TYPES or (records and argument.requires_grad)):
             return False
     return not _is_any_autocast_enabled()
 
@@ -72,6 +72,19 @@ def hidden_from_dynamo(function: _Function) -> _Function:
 def bits_of(flags: Iterable[bool]) -> int:
     """How operators take the set of gradients that is wanted."""
     return sum(flag << place for place, flag in enumerate(flags))
+
+
+def flags_of(bits: int, count: int) -> list[bool]:
+    return [bool(bits >> place & 1) for place in range(count)]
+
+
+def only_wanted(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """Operators return an empty tensor for each result that is not wanted, where the rules have None."""
+    return [value if flag else None for value, flag in zip(values, flags, strict=True)]
+
+
+def mark_unwanted(ctx: Any, outputs: Sequence[Tensor], flags: Sequence[bool]) -> None:
+    ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, flags, strict=True) if not flag))
 
 
 def add(left: MaybeTensor, right: MaybeTensor) -> MaybeTensor:

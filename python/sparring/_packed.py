@@ -10,13 +10,14 @@ from torch.nn.functional import pad
 from torch.utils import _pytree
 
 from sparring import _cutlass
-from sparring._checks import FLOATS, check_like, check_tensor
+from sparring._checks import FLOATS, check_like, check_matrix, check_shape, check_tensor
 from sparring._linear_ops import BITMAP, SPARSE24
 from sparring._native import ops
 
 Self = TypeVar("Self", bound="Packed")
 Parts = tuple[Tensor, Tensor]  # the values and the pattern
 STORED_KEYS = ("shape", "compressed", "bitmask", "row_offsets")
+_SPARE_VALUES = 16  # after a bitmap's last value, as in src/core/linear/formats.h
 _SCORE_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
@@ -33,10 +34,12 @@ def mask_2_4(scores: Tensor) -> Tensor:
     return mask.view(scores.shape)
 
 
-def _check_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
-    check_tensor(name, value, dtypes)
-    if value.dim() != 2:
-        raise ValueError(f"{name}: expected 2 axes, got the shape {tuple(value.shape)}")
+def _stored_pairs_shape(rows: int, columns: int) -> tuple[int, int]:
+    return rows, -(-columns // 4) * 2
+
+
+def _stored_bitmask_shape(rows: int, columns: int) -> tuple[int, int]:
+    return rows, -(-columns // 8)
 
 
 def _pack(op: Any, *arguments: Any, reword: Callable[[str], str] = str) -> Parts:
@@ -52,7 +55,7 @@ def _pack(op: Any, *arguments: Any, reword: Callable[[str], str] = str) -> Parts
 
 def _pack_bits(mask: Tensor) -> Tensor:
     rows, columns = mask.shape
-    eights = pad(mask.to(torch.uint8), (0, -columns % 8)).view(rows, -(-columns // 8), 8)
+    eights = pad(mask.to(torch.uint8), (0, -columns % 8)).view(*_stored_bitmask_shape(rows, columns), 8)
     return (eights << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(-1, dtype=torch.uint8)
 
 
@@ -79,7 +82,7 @@ class Packed:
     @classmethod
     def from_dense(cls: type[Self], weight: Tensor, mask: Tensor | None = None) -> Self:
         """Packs the entries that the bool `mask` keeps: by default, those that are not zero."""
-        _check_matrix("weight", weight, cls._DTYPES)
+        check_matrix("weight", weight, cls._DTYPES)
         if mask is not None:
             check_like("mask", mask, (torch.bool,), weight.shape, "weight", weight)
         return cls._of(*_pack(ops.pack_dense, weight.detach(), mask, cls._FORMAT), *weight.shape)
@@ -128,10 +131,10 @@ class Sparse24(Packed):
 
         A short last group has two values too. If it has one column, the mask keeps it, and its second value is 0.
         """
-        _check_matrix("values", values, cls._DTYPES)
-        _check_matrix("mask", mask, (torch.bool,))
+        check_matrix("values", values, cls._DTYPES)
+        check_matrix("mask", mask, (torch.bool,))
         rows, columns = mask.shape
-        check_like("values", values, cls._DTYPES, (rows, -(-columns // 4) * 2), "mask", mask)
+        check_like("values", values, cls._DTYPES, _stored_pairs_shape(rows, columns), "mask", mask)
         bitmask = _pack_bits(pad(mask, (0, 1), value=True) if columns % 4 == 1 else mask)
 
         def reword(message: str) -> str:
@@ -147,7 +150,7 @@ class Sparse24(Packed):
     @classmethod
     def from_cutlass(cls, values: Tensor, meta: Tensor) -> "Sparse24":
         """From the `[out, in / 2]` values and the reordered metadata of PyTorch's CUTLASS 2:4 tensors."""
-        _check_matrix("values", values, (torch.float16, torch.bfloat16, torch.int8))
+        check_matrix("values", values, (torch.float16, torch.bfloat16, torch.int8))
         rows, columns = values.shape[0], 2 * values.shape[1]
         layout = _cutlass.Layout.of("values", values.dtype, rows, columns)
         check_like("meta", meta, (layout.dtype,), layout.shape, "values", values)
@@ -166,6 +169,11 @@ class Bitmap(Packed):
 
     _FORMAT = BITMAP
     _DTYPES = FLOATS
+
+
+def check_packed(packed: object) -> None:
+    if not isinstance(packed, Packed):
+        raise TypeError(f"packed: expected a Sparse24 or a Bitmap, got {type(packed).__name__}")
 
 
 def store(packed: Packed) -> dict[str, Tensor]:
@@ -204,13 +212,17 @@ def restore(
         raise TypeError(f"{keys['compressed']}: expected the layer's kind of dtype, {dtype}, got {compressed.dtype}")
     rows, columns = shape
     expected: dict[str, Any] = {
-        "compressed": (compressed.dtype, (compressed.numel(),) if kind is Bitmap else (rows, -(-columns // 4) * 2)),
-        "bitmask": (torch.uint8, (rows, -(-columns // 8))),
+        "compressed": (
+            compressed.dtype,
+            (compressed.numel(),) if kind is Bitmap else _stored_pairs_shape(rows, columns),
+        ),
+        "bitmask": (torch.uint8, _stored_bitmask_shape(rows, columns)),
         **({"row_offsets": (torch.int64, (rows,))} if kind is Bitmap else {}),
     }
     for name, (its_dtype, its_shape) in expected.items():
         tensor: Any = state.get(keys[name])
-        check_like(keys[name], tensor, (its_dtype,), its_shape, keys[name], tensor)
+        check_tensor(keys[name], tensor, (its_dtype,))
+        check_shape(keys[name], tensor, its_shape)
 
     device = compressed.device if device is None else device
     # Nothing could be checked on the meta device.
@@ -222,7 +234,7 @@ def restore(
 
 
 def _fake_packing(like: Tensor, format: int, rows: int, columns: int, kept: int) -> tuple[Tensor, Tensor]:
-    length = rows * -(-columns // 32) * 16 if format == SPARSE24 else kept + 16
+    length = rows * -(-columns // 32) * 16 if format == SPARSE24 else kept + _SPARE_VALUES
     return like.new_empty(length), like.new_empty(ops.pattern_bytes(format, rows, columns), dtype=torch.uint8)
 
 
@@ -241,8 +253,8 @@ def _(compressed: Tensor, bitmask: Tensor, offsets: Tensor | None, format: int, 
 @torch.library.register_fake(ops.store.default)
 def _(values: Tensor, pattern: Tensor, format: int, rows: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
     return (
-        values.new_empty((rows, -(-columns // 4) * 2) if format == SPARSE24 else (values.shape[0] - 16,)),
-        values.new_empty((rows, -(-columns // 8)), dtype=torch.uint8),
+        values.new_empty(_stored_pairs_shape(rows, columns) if format == SPARSE24 else values.shape[0] - _SPARE_VALUES),
+        values.new_empty(_stored_bitmask_shape(rows, columns), dtype=torch.uint8),
         values.new_empty(0 if format == SPARSE24 else rows, dtype=torch.int64),
     )
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from sparring._banded import slot_columns
+from sparring._checks import compute_dtype
 from sparring._native import ops
-from sparring._operator import Call, MaybeTensor, Operator, add
+from sparring._operator import Call, MaybeTensor, Operator, add, mark_unwanted, only_wanted
 
 # The semirings whose sum picks one term, each with the derivative of a term to its `own` operand, or None for 1.
 SELECTIONS: dict[str, Callable[[Tensor, Tensor], Tensor] | None] = {
@@ -33,10 +34,6 @@ class Traced(NamedTuple):
     row_shift: Tensor
     column_shift: Tensor
     indices: Tensor
-
-
-def _trace_dtype(a: Tensor) -> torch.dtype:
-    return torch.promote_types(a.dtype, torch.float32)
 
 
 def _result_width(a: Tensor, b: Tensor, lowers: Lowers) -> int:
@@ -138,7 +135,7 @@ def _gradients(ctx: Any, kept: Sequence[Any], grad: Tensor) -> Sequence[MaybeTen
         return _marginals(ctx, (a, b, value), record, (None, None, grad), (*wanted, False))[:2]
     deterministic = torch.are_deterministic_algorithms_enabled()
     results = PlainGradient.call(a, b, grad, value, indices, seeds, ctx.semiring, *wanted, deterministic, *ctx.lowers)
-    return [result if flag else None for result, flag in zip(results, wanted, strict=True)]
+    return only_wanted(results, wanted)
 
 
 class TracedProduct(Operator):
@@ -149,7 +146,7 @@ class TracedProduct(Operator):
     @staticmethod
     def fake(*arguments: Any) -> Any:
         a, b, semiring, _, with_indices, *lowers = arguments
-        rows, columns, log, dtype = a.shape[1], _result_width(a, b, lowers), semiring == "log", _trace_dtype(a)
+        rows, columns, log, dtype = a.shape[1], _result_width(a, b, lowers), semiring == "log", compute_dtype(a.dtype)
         return (
             _fake_output(True, a, rows, columns, a.dtype),
             _fake_output(True, a, rows, columns, dtype),
@@ -241,7 +238,7 @@ class PlainGradient(Operator):
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
         ctx.semiring, *ctx.wanted, ctx.deterministic = inputs[6:10]
         ctx.lowers = inputs[10:]
-        ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, ctx.wanted, strict=True) if not flag))
+        mark_unwanted(ctx, outputs, ctx.wanted)
         return inputs[:6]
 
     @staticmethod
@@ -249,12 +246,12 @@ class PlainGradient(Operator):
         """The operator with other values for a, b and grad. A None among them is zero."""
         leading = [torch.zeros_like(old) if new is None else new for old, new in zip(kept, replacements, strict=False)]
         results = PlainGradient.call(*leading, *kept[3:], ctx.semiring, *wanted, ctx.deterministic, *ctx.lowers)
-        return [result if flag else None for result, flag in zip(results, wanted, strict=True)]
+        return only_wanted(results, wanted)
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], *grads: Any) -> Sequence[MaybeTensor]:
         a, b, grad, value, indices, seeds = kept
-        directions = [direction if flag else None for direction, flag in zip(grads, ctx.wanted, strict=True)]
+        directions = only_wanted(grads, ctx.wanted)
         to_operands = [None, None]
         if ctx.semiring in ("max_times", "real"):
             to_operands = PlainGradient._again(ctx, kept, (*directions, grad), ctx.needs_input_grad[:2])
@@ -289,8 +286,7 @@ def _times(value: Tensor, factor: MaybeTensor) -> Tensor:
 def _marginals(
     ctx: Any, scores: Sequence[Tensor], record: Sequence[Tensor], factors: Sequence[MaybeTensor], wanted: Sequence[bool]
 ) -> list[Any]:
-    results = LogMarginals.call(*scores, *factors, *record, *wanted, *ctx.lowers)
-    return [result if flag else None for result, flag in zip(results, wanted, strict=True)]
+    return only_wanted(LogMarginals.call(*scores, *factors, *record, *wanted, *ctx.lowers), wanted)
 
 
 class LogMarginals(Operator):
@@ -311,7 +307,7 @@ class LogMarginals(Operator):
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
         ctx.wanted, ctx.lowers = inputs[9:12], inputs[12:]
-        ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, ctx.wanted, strict=True) if not flag))
+        mark_unwanted(ctx, outputs, ctx.wanted)
         return *inputs[:9], *outputs
 
     @staticmethod
@@ -333,7 +329,7 @@ class LogMarginals(Operator):
             if needs_score[side] and total is not None:
                 to_scores[side] = add(to_scores[side], _times(total, factors[side]))
         signed = [x if x is None or sign > 0 else -x for x, sign in zip(to_scores, _SIGNS, strict=True)]
-        return *signed, *(total if flag else None for total, flag in zip(to_factors, needs_factor, strict=True))
+        return *signed, *only_wanted(to_factors, needs_factor)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], *tangents: Any) -> Any:

@@ -9,7 +9,6 @@ Every function takes the same scores. A path has one state at each live step, an
 - `mask`: bool [B, T]. A step where it is False is skipped, wherever it lies and whatever its emissions hold.
 """
 
-import operator
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from sparring._banded import Banded
 from sparring._chain.ops import ChainGradients, LogPartition, SamplePaths, Viterbi
 from sparring._chain.paths import path_scores
 from sparring._chain.scores import Chain
-from sparring._checks import check_float_tensor, check_generator, check_like, float32_under_autocast
+from sparring._checks import check_float_tensor, check_generator, check_like, checked_integer, float32_under_autocast
 from sparring._operator import MaybeTensor, draw_seeds, hidden_from_dynamo, is_captured, is_tracked
 
 __all__ = ["log_partition", "marginals", "sample", "viterbi"]
@@ -77,12 +76,9 @@ def sample(
 ) -> Tensor:
     """[num_samples, B, T]: independent paths, each drawn in proportion to exp(score), with -1 as in `viterbi`."""
     chain = _checked(emissions, transitions, initial, final, mask)
-    if isinstance(num_samples, bool) or not hasattr(num_samples, "__index__"):
-        raise TypeError(f"num_samples: expected an integer, got {type(num_samples).__name__}")
-    if num_samples < 0:
-        raise ValueError(f"num_samples: expected 0 or more, got {num_samples}")
+    samples = checked_integer("num_samples", num_samples, least=0)
     check_generator(generator, emissions)
-    return _sample(*chain, operator.index(num_samples), generator)
+    return _sample(*chain, samples, generator)
 
 
 def _checked(emissions: Tensor, transitions: Any, initial: Any, final: Any, mask: MaybeTensor) -> tuple[Any, ...]:

@@ -22,9 +22,8 @@ def register_transformers() -> None:
 def _projection(experts: Any, name: str) -> tuple[Tensor, Any]:
     """A view of the weight as [experts, out, in], and the bias or None."""
     weight = getattr(experts, name)
-    return weight.mT if experts.is_transposed else weight, getattr(
-        experts, f"{name}_bias"
-    ) if experts.has_bias else None
+    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    return weight.mT if experts.is_transposed else weight, bias
 
 
 def _run_experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -9,7 +9,18 @@ from torch import Tensor
 from sparring._chain.curvature import curvature
 from sparring._chain.scores import Chain
 from sparring._native import ops
-from sparring._operator import Call, MaybeTensor, Operator, add, bits_of, map_one_by_one, map_with_shared
+from sparring._operator import (
+    Call,
+    MaybeTensor,
+    Operator,
+    add,
+    bits_of,
+    flags_of,
+    map_one_by_one,
+    map_with_shared,
+    mark_unwanted,
+    only_wanted,
+)
 
 _CHAIN = len(Chain._fields)
 _SCORES = 4
@@ -23,7 +34,7 @@ def _map_over_sequences(call: Call, size: int, in_dims: Sequence[int | None], *a
 
 
 def _chosen(values: Sequence[Any], bits: int) -> list[Any]:
-    return [value if bits >> place & 1 else None for place, value in enumerate(values[:_SCORES])]
+    return only_wanted(values[:_SCORES], flags_of(bits, _SCORES))
 
 
 def _fake_gradients(chain: Sequence[Any], bits: int) -> tuple[Tensor, ...]:
@@ -76,7 +87,7 @@ class ChainGradients(Operator):
     @staticmethod
     def keep(ctx: Any, inputs: Sequence[Any], outputs: Any) -> Sequence[MaybeTensor]:
         ctx.lower, ctx.wanted = inputs[_CHAIN - 1], inputs[-1]
-        ctx.mark_non_differentiable(*(out for place, out in enumerate(outputs) if not ctx.wanted >> place & 1))
+        mark_unwanted(ctx, outputs, flags_of(ctx.wanted, _SCORES))
         return *inputs[: _CHAIN - 1], *inputs[_CHAIN:-1]
 
     @staticmethod

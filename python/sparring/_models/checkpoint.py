@@ -2,13 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparring._checks import FLOATS
+from sparring._checks import FLOATS, check_shape
 from sparring._models import layers
 from sparring._models.files import read_checkpoint
 from sparring._models.obstacles import find_obstacles
@@ -86,9 +86,8 @@ def _apply_pruning_masks(state: State, targets: State) -> None:
         state[key] = values * mask
 
 
-def _checked(key: str, tensor: Tensor, shape: Iterable[int], dtype: torch.dtype) -> Tensor:
-    if tensor.shape != tuple(shape):
-        raise ValueError(f"{key}: expected the shape {tuple(shape)}, got {tuple(tensor.shape)}")
+def _checked(key: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    check_shape(key, tensor, shape)
     if tensor.dtype != dtype and not (tensor.dtype in FLOATS and dtype in FLOATS):
         raise ValueError(f"{key}: expected {'a float type' if dtype in FLOATS else dtype}, got {tensor.dtype}")
     return tensor

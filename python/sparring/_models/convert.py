@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from sparring._models import layers
-from sparring._models.obstacles import find_obstacles
+from sparring._models.obstacles import WHOLE_MODEL, find_obstacles
 from sparring._models.progress import track
 from sparring._packed import Bitmap, Sparse24, mask_2_4
 from sparring.nn._linear import MaskedLinear, SparseLinear
@@ -139,7 +139,7 @@ def compress(model: nn.Module, *, include: Include | None = None) -> Report:
 
 def decompress(model: nn.Module) -> Report:
     """Undoes `prune`, `compress` and `load_compressed`: layers go back to their classes, and keep their zeros."""
-    report, originals = Report("Decompressed"), {}
+    report = Report("Decompressed")
     names = [
         name for name in find_obstacles(model) if isinstance(model.get_submodule(name), (MaskedLinear, SparseLinear))
     ]
@@ -147,14 +147,14 @@ def decompress(model: nn.Module) -> Report:
     for name in track(names, "Decompressing"):
         layer: Any = model.get_submodule(name)
         if not name:
-            report.skipped[name] = "it is the whole model: wrap it in torch.nn.Sequential"
+            report.skipped[name] = WHOLE_MODEL
         elif isinstance(layer, MaskedLinear) and not hasattr(layer, "_origin"):
             report.skipped[name] = "it was built as a MaskedLinear"
         elif not layers.held_weight(layer).is_floating_point():
             report.skipped[name] = "its weight is int8"
         else:
-            originals[name] = layers.as_original(layer)
+            original = layers.as_original(layer)
             for place in [place for place, identity in places if identity == id(layer)]:
-                layers.replace(model, place, originals[name])
-            report.changed[name] = type(originals[name]).__name__
+                layers.replace(model, place, original)
+            report.changed[name] = type(original).__name__
     return report

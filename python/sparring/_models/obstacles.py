@@ -15,6 +15,7 @@ from torch import nn
 from sparring._checks import FLOATS
 from sparring._models.layers import has_own_hooks, held_weight, linear_classes
 
+WHOLE_MODEL = "it is the whole model: wrap it in torch.nn.Sequential"
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -90,7 +91,7 @@ def find_obstacles(model: nn.Module) -> dict[str, str | None]:
 
     def obstacle(name: str, layer: nn.Module) -> str | None:
         if not name:
-            return "it is the whole model: wrap it in torch.nn.Sequential"
+            return WHOLE_MODEL
         if all(type(layer).forward is not kind.forward for kind in linear_classes()) or "forward" in vars(layer):
             return "it has a forward of its own"
         if has_own_hooks(layer) or layer._modules or isinstance(held_weight(layer), nn.UninitializedParameter):

@@ -5,6 +5,10 @@ from torch import Tensor, nn
 
 from sparring._activations import activation_number
 from sparring._blocks import block_sparse_linear
+from sparring._checks import checked_integer
+from sparring.nn._shared import describe, start_as_linear
+
+_SIZES = ("in_blocks", "in_size", "out_blocks", "out_size")
 
 
 class BlockSparseLinear(nn.Module):
@@ -30,10 +34,8 @@ class BlockSparseLinear(nn.Module):
     ) -> None:
         super().__init__()
         activation_number(activation)
-        sizes = {"in_blocks": in_blocks, "in_size": in_size, "out_blocks": out_blocks, "out_size": out_size}
-        for name, size in sizes.items():
-            if size < 0:
-                raise ValueError(f"{name}: expected 0 or more, got {size}")
+        for name, size in zip(_SIZES, (in_blocks, in_size, out_blocks, out_size), strict=True):
+            checked_integer(name, size, least=0)
         self.in_blocks, self.in_size, self.out_blocks, self.out_size = in_blocks, in_size, out_blocks, out_size
         self.activation = activation
         self.weight = nn.Parameter(torch.empty(out_blocks, in_blocks, out_size, in_size, device=device, dtype=dtype))
@@ -41,9 +43,7 @@ class BlockSparseLinear(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.in_size**-0.5 if self.in_size else 0
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
+        start_as_linear(self, self.in_size)
 
     def forward(
         self,
@@ -66,9 +66,4 @@ class BlockSparseLinear(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        sizes = ", ".join(
-            f"{name}={getattr(self, name)}" for name in ("in_blocks", "in_size", "out_blocks", "out_size")
-        )
-        return f"{sizes}, bias={self.bias is not None}" + (
-            f", activation={self.activation!r}" if self.activation else ""
-        )
+        return describe(self, *_SIZES)

@@ -8,7 +8,15 @@ from torch import Tensor, nn
 from sparring import chain
 from sparring._chain.paths import path_scores
 from sparring._chain.scores import Chain
-from sparring._checks import check_float_tensor, check_like, check_tensor, float32_under_autocast
+from sparring._checks import (
+    check_float_tensor,
+    check_like,
+    check_shape,
+    check_tensor,
+    checked_integer,
+    compute_dtype,
+    float32_under_autocast,
+)
 from sparring._operator import is_captured, is_transformed
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
@@ -39,8 +47,7 @@ class CRF(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if num_tags <= 0:
-            raise ValueError(f"num_tags: expected 1 or more, got {num_tags}")
+        checked_integer("num_tags", num_tags, least=1)
         self.num_tags, self.batch_first = num_tags, batch_first
         self.start_transitions = nn.Parameter(torch.empty(num_tags, device=device, dtype=dtype))
         self.end_transitions = nn.Parameter(self.start_transitions.new_empty(num_tags))
@@ -49,8 +56,7 @@ class CRF(nn.Module):
         for (name, rule), scores in zip(rules.items(), self._parameter_list(), strict=True):
             if rule is not None:
                 check_tensor(name, rule, (torch.bool,))
-                if rule.shape != scores.shape:
-                    raise ValueError(f"{name}: expected the shape {tuple(scores.shape)}, got {tuple(rule.shape)}")
+                check_shape(name, rule, scores.shape)
             self.register_buffer(name, None if rule is None else rule.to(scores.device, copy=True), persistent=False)
         self.reset_parameters()
 
@@ -126,10 +132,7 @@ class CRF(nn.Module):
         if mask is not None:
             check_like("mask", mask, (torch.bool, *_INTEGERS), emissions.shape[:2], "emissions", emissions)
             mask = self._batch_first(mask).bool()
-        dtype, rules = (
-            torch.promote_types(emissions.dtype, torch.float32),
-            (self.allowed, self.allowed_start, self.allowed_end),
-        )
+        dtype, rules = compute_dtype(emissions.dtype), (self.allowed, self.allowed_start, self.allowed_end)
         transitions, *ends = (
             scores.to(dtype) if rule is None else torch.where(rule, scores.to(dtype), -torch.inf)
             for scores, rule in zip(self._parameter_list(), rules, strict=True)

@@ -7,20 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from sparring._activations import activation_number
-from sparring._checks import FLOATS, check_like
+from sparring._checks import FLOATS, check_like, checked_integer
 from sparring._linear import apply_packed, masked_linear
 from sparring._linear_ops import SPARSE24
-from sparring._packed import STORED_KEYS, Bitmap, Packed, Sparse24, restore, store
+from sparring._packed import STORED_KEYS, Bitmap, Packed, Sparse24, check_packed, restore, store
+from sparring.nn._shared import describe, start_as_linear
 
-
-def _describe(layer: Any) -> str:
-    text = f"in_features={layer.in_features}, out_features={layer.out_features}, bias={layer.bias is not None}"
-    return text + (f", activation={layer.activation!r}" if layer.activation else "")
+_SIZES = ("in_features", "out_features")
 
 
 class MaskedLinear(nn.Module):
     """`torch.nn.Linear` with a bool buffer `mask`, which starts all True and may change at any time."""
 
+    bias: nn.Parameter | None
     mask: Tensor
 
     def __init__(
@@ -36,6 +35,8 @@ class MaskedLinear(nn.Module):
     ) -> None:
         super().__init__()
         activation_number(activation)
+        for name, size in zip(_SIZES, (in_features, out_features), strict=True):
+            checked_integer(name, size, least=0)
         self.in_features, self.out_features = in_features, out_features
         self.activation, self.dense_grad = activation, dense_grad
         self.weight = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
@@ -43,20 +44,16 @@ class MaskedLinear(nn.Module):
         self.register_buffer("mask", torch.empty_like(self.weight, dtype=torch.bool))
         self.reset_parameters()
 
-    bias: nn.Parameter | None
-
     def reset_parameters(self) -> None:
         """As `torch.nn.Linear`, with nothing masked."""
-        bound = self.in_features**-0.5 if self.in_features else 0
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
+        start_as_linear(self, self.in_features)
         self.mask.fill_(True)
 
     def forward(self, x: Tensor) -> Tensor:
         return masked_linear(x, self.weight, self.mask, self.bias, self.activation, dense_grad=self.dense_grad)
 
     def extra_repr(self) -> str:
-        return _describe(self) + (", dense_grad=True" if self.dense_grad else "")
+        return describe(self, *_SIZES) + (", dense_grad=True" if self.dense_grad else "")
 
 
 class SparseLinear(nn.Module):
@@ -71,8 +68,7 @@ class SparseLinear(nn.Module):
 
     def __init__(self, packed: Packed, bias: Tensor | None = None, activation: str | None = None) -> None:
         super().__init__()
-        if not isinstance(packed, Packed):
-            raise TypeError(f"packed: expected a Sparse24 or a Bitmap, got {type(packed).__name__}")
+        check_packed(packed)
         activation_number(activation)
         self.out_features, self.in_features = packed.shape
         self.activation = activation
@@ -110,7 +106,7 @@ class SparseLinear(nn.Module):
         return apply_packed(x, *weight, bias, self.activation, x_scale, weight_scale, out_dtype)
 
     def extra_repr(self) -> str:
-        return f"{_describe(self)}, weight={type(self.packed).__name__}"
+        return f"{describe(self, *_SIZES)}, weight={type(self.packed).__name__}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in store(self.packed).items()})
