@@ -3,7 +3,7 @@
 import torch
 
 import sparring
-from reference import random_2_4
+from reference import linear, random_2_4
 
 KINDS = ("sparse24", "bitmap", "selected", "multiplied")
 
@@ -31,6 +31,25 @@ class Layer:
         if self.packed is None:
             return sparring.masked_linear(x, self.weight, self.mask, bias, activation)
         return sparring.sparse_linear(x, self.packed, bias, activation)
+
+
+def problem(kind, shape, dtype, activation):
+    """Our function, its definition, and their differentiable arguments."""
+    *tokens, rows, columns = shape
+    layer = Layer(kind, rows, columns, dtype)
+    inputs = [torch.randn(*tokens, columns).to(dtype), torch.randn(rows).to(dtype)]
+    if layer.packed is None:
+        inputs += [layer.weight.nan_to_num(1), layer.mask][: 1 + (kind == "multiplied")]
+
+    def ours(x, bias, weight=None, mask=layer.mask):
+        return (
+            layer(x, bias, activation) if weight is None else sparring.masked_linear(x, weight, mask, bias, activation)
+        )
+
+    def definition(x, bias, weight=None, mask=layer.mask):
+        return linear(x, layer.dense if weight is None else weight.double() * mask, bias, activation)
+
+    return ours, definition, [tensor.requires_grad_() for tensor in inputs]
 
 
 def unaligned(tensor):

@@ -1,5 +1,6 @@
 """The operations by their definitions, and the shapes that reach each kernel."""
 
+import itertools
 import math
 
 import torch
@@ -55,6 +56,11 @@ def terms(a, b, semiring, dtype=torch.float64):
 
 def log_sum(scores, axis):
     """logsumexp whose infinite results pass no gradient, at any order."""
+    if scores.numel() and not scores.requires_grad:
+        highest = scores.amax(axis)
+        # exp is slow where it underflows, and a term of e^-700 changes no sum that holds a 1.
+        total = (scores - highest.unsqueeze(axis)).clamp_(min=-700).exp_().sum(axis)
+        return torch.where(highest.isfinite(), highest + total.log(), highest)
     with torch.no_grad():
         plain = scores.logsumexp(axis)
     safe = torch.where(plain.isinf().unsqueeze(axis), 0, scores)
@@ -66,9 +72,7 @@ def select(all_terms, semiring, dtype):
     if all_terms.shape[-2] == 0:
         best = all_terms.sum(-2) + EMPTY[semiring]
         return best.to(dtype), torch.full_like(best, -1, dtype=torch.int64)
-    best = all_terms.amin(-2) if semiring == "min_plus" else all_terms.amax(-2)
-    positions = torch.arange(all_terms.shape[-2], device=all_terms.device)[:, None]
-    first = torch.where(all_terms == best.unsqueeze(-2), positions, all_terms.shape[-2]).amin(-2)
+    best, first = all_terms.min(-2) if semiring == "min_plus" else all_terms.max(-2)
     best = best.to(dtype)
     return best, torch.where(best.isnan() | (best == EMPTY[semiring]), -1, first)
 
@@ -100,7 +104,8 @@ def assert_exact(got, want):
     rtol, atol = (1e-12, 1e-12) if got.dtype == torch.float64 else (2e-6, 5e-5)
     if got.dtype.itemsize == 2:
         rtol += torch.finfo(got.dtype).eps / 2
-    want = torch.where(want.to(got.dtype).isinf(), want.to(got.dtype).double(), want.double())
+    rounded = want.to(got.dtype)
+    want = torch.where(rounded.isinf(), rounded.double(), want.double())
     torch.testing.assert_close(got.double(), want, rtol=rtol, atol=atol, equal_nan=True)
 
 
@@ -180,5 +185,6 @@ def assert_linear_close(got, x, weight, bias=None, activation=None, roundings=0)
     )
 
 
-def random_2_4(rows, columns, kept=2):
-    return torch.rand(rows, -(-columns // 4), 4).argsort(-1).lt(kept).flatten(1)[:, :columns]
+def random_2_4(rows, columns):
+    groups = torch.tensor([[n in pair for n in range(4)] for pair in itertools.combinations(range(4), 2)])
+    return groups[torch.randint(len(groups), (rows, -(-columns // 4)))].flatten(1)[:, :columns]

@@ -168,6 +168,7 @@ def test_draws_follow_the_generator(device):
     assert not torch.equal(chain.sample(*scores), chain.sample(*scores))
 
 
+@pytest.mark.glue
 def test_an_hmm_agrees_with_hmmlearn(device):
     model = pytest.importorskip("hmmlearn.hmm").CategoricalHMM(6)
     tables = [(torch.randn(shape) * 2).double().softmax(-1) for shape in [(6,), (6, 6), (6, 9)]]

@@ -32,15 +32,16 @@ def leaves(tensors, dtype=None):
 
 def weights_of(a, b):
     scores = reference.terms(a.detach(), b.detach(), "log")
-    return torch.where(scores.logsumexp(-2, keepdim=True).isinf(), 0, scores.softmax(-2))
+    return scores.softmax(-2).masked_fill_(scores.amax(-2, keepdim=True).isinf(), 0)
 
 
 def check_log_gradients(a, b, seed):
     a, b = leaves((a, b))
     shares = weights_of(a, b) * seed.double().unsqueeze(-2)
+    sizes = shares.abs()
     for got, axis in zip(grad(matmul(a, b, "log"), (a, b), seed), (-1, -3), strict=True):
         assert got.dtype == a.dtype
-        assert_gradient(got, shares.sum(axis), shares.abs().sum(axis))
+        assert_gradient(got, shares.sum(axis), sizes.sum(axis))
 
 
 def seed_for(shape, dtype=torch.float32):
@@ -153,7 +154,10 @@ def test_repeatable_on_request(semiring, name):
     torch.testing.assert_close(first, grad(matmul(a, b, semiring), (a, b), seed), rtol=1e-4, atol=0.05)
 
 
-@pytest.mark.parametrize("semiring", ["log", *SELECTIONS, "real"])
+# Only "log" has kernels for its higher derivatives.
+@pytest.mark.parametrize(
+    "semiring", ["log", *(pytest.param(name, marks=pytest.mark.glue) for name in [*SELECTIONS, "real"])]
+)
 @pytest.mark.parametrize("shapes", [[(2, 1, 2, 3), (2, 3, 2)], [(3,), (2, 3, 2)]])
 def test_against_finite_differences_to_third_order(semiring, shapes):
     inputs = leaves(torch.randn(shape, dtype=torch.float64) for shape in shapes)

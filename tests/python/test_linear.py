@@ -1,12 +1,13 @@
-"""The results of the 2:4, bitmap and masked layers."""
+"""The results and first derivatives of the 2:4, bitmap and masked layers."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import grad
 
 import sparring
-from layers import ARRANGEMENTS, KINDS, Layer
+from layers import ARRANGEMENTS, KINDS, Layer, problem
 from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4
 from sparring import Bitmap, Sparse24, masked_linear, sparse_linear
 
@@ -49,6 +50,25 @@ def test_long_rows_and_many_tokens(device, kind, dtype, shape):
         torch.randn(rows).to(dtype),
     )
     assert_linear_close(layer(x, bias, "gelu"), x, layer.dense, bias, "gelu", layer.roundings)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("activation", [None, "gelu", "silu"])
+@pytest.mark.parametrize("shape", [(1, 5, 9), (3, 50, 72, 136), (40, 67, 2100), (0, 4, 8), (3, 0, 8), (3, 4, 0)])
+def test_gradients(device, kind, dtype, activation, shape):
+    ours, definition, inputs = problem(kind, shape, dtype, activation)
+    out = ours(*inputs)
+    with torch.no_grad():
+        assert torch.equal(out, ours(*inputs))
+    seed = torch.randn_like(out)
+    wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    wants = grad(definition(*wide), wide, seed.double())
+    unit = torch.finfo(dtype).eps if dtype.itemsize == 2 else 16 * torch.finfo(dtype).eps
+    for got, want in zip(grad(out, inputs, seed), wants, strict=True):
+        assert got.dtype == dtype
+        scale = float(want.abs().max()) if want.numel() else 0
+        torch.testing.assert_close(got.double(), want, rtol=unit, atol=2 * unit * scale)
 
 
 # Together these reach every tile size, with and without a split, and with several tiles for each block.

@@ -1,4 +1,4 @@
-"""The linear layers' derivatives, and how they work with the rest of PyTorch."""
+"""The linear layers' higher derivatives, and how they work with the rest of PyTorch."""
 
 import io
 
@@ -6,49 +6,12 @@ import pytest
 import torch
 from torch.autograd import grad, gradcheck, gradgradcheck
 
-from layers import KINDS, Layer
-from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4
+from layers import KINDS, Layer, problem
+from reference import ACTIVATIONS, assert_linear_close, random_2_4
 from sparring import Sparse24, mask_2_4, masked_linear, sparse_linear
 from sparring.nn import MaskedLinear, SparseLinear
 
 kinds = pytest.mark.parametrize("kind", KINDS)
-
-
-def problem(kind, shape, dtype, activation):
-    """Our function, its definition, and their differentiable arguments."""
-    *tokens, rows, columns = shape
-    layer = Layer(kind, rows, columns, dtype)
-    inputs = [torch.randn(*tokens, columns).to(dtype), torch.randn(rows).to(dtype)]
-    if layer.packed is None:
-        inputs += [layer.weight.nan_to_num(1), layer.mask][: 1 + (kind == "multiplied")]
-
-    def ours(x, bias, weight=None, mask=layer.mask):
-        return layer(x, bias, activation) if weight is None else masked_linear(x, weight, mask, bias, activation)
-
-    def definition(x, bias, weight=None, mask=layer.mask):
-        return linear(x, layer.dense if weight is None else weight.double() * mask, bias, activation)
-
-    return ours, definition, [tensor.requires_grad_() for tensor in inputs]
-
-
-@kinds
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("activation", [None, "gelu", "silu"])
-@pytest.mark.parametrize("shape", [(1, 5, 9), (3, 50, 72, 136), (40, 67, 2100), (0, 4, 8), (3, 0, 8), (3, 4, 0)])
-def test_gradients(device, kind, dtype, activation, shape):
-    ours, definition, inputs = problem(kind, shape, dtype, activation)
-    out = ours(*inputs)
-    with torch.no_grad():
-        assert torch.equal(out, ours(*inputs))
-    seed = torch.randn_like(out)
-    wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    sizes = [tensor.detach().abs().requires_grad_() for tensor in wide]
-    wants = grad(definition(*wide), wide, seed.double())
-    unit = torch.finfo(dtype).eps if dtype.itemsize == 2 else 16 * torch.finfo(dtype).eps
-    for got, want, size in zip(grad(out, inputs, seed), wants, sizes, strict=True):
-        assert got.dtype == dtype
-        scale = float(want.abs().max()) if size.numel() else 0
-        torch.testing.assert_close(got.double(), want, rtol=unit, atol=2 * unit * scale)
 
 
 @kinds
