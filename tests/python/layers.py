@@ -3,7 +3,7 @@
 import torch
 
 import sparring
-from reference import linear, random_2_4
+from reference import ARRANGEMENTS, linear, random_2_4
 
 KINDS = ("sparse24", "bitmap", "selected", "multiplied")
 
@@ -11,7 +11,7 @@ KINDS = ("sparse24", "bitmap", "selected", "multiplied")
 class Layer:
     """A random weight. `dense` is what it stands for, in float64."""
 
-    def __init__(self, kind, rows, columns, dtype=torch.float32, zeros=0.6, arrange=lambda matrix: matrix):
+    def __init__(self, kind, rows, columns, dtype=torch.float32, zeros=0.6, layout="plain"):
         self.kind = kind
         self.weight = (torch.randn(rows, columns) / max(columns, 1) ** 0.5).to(dtype)
         self.mask = torch.rand(rows, columns) >= zeros
@@ -22,7 +22,7 @@ class Layer:
         self.dense = self.weight.double() * self.mask
         if kind != "multiplied":
             self.weight = self.weight.masked_fill(~self.mask, torch.nan)
-        self.weight, self.mask = arrange(self.weight), arrange(self.mask)
+        self.weight, self.mask = map(ARRANGEMENTS[layout], (self.weight, self.mask))
         packer = {"sparse24": sparring.Sparse24, "bitmap": sparring.Bitmap}.get(kind)
         self.packed = packer.from_dense(self.weight, self.mask) if packer else None
         self.roundings = int(kind == "multiplied")
@@ -50,22 +50,3 @@ def problem(kind, shape, dtype, activation):
         return linear(x, layer.dense if weight is None else weight.double() * mask, bias, activation)
 
     return ours, definition, [tensor.requires_grad_() for tensor in inputs]
-
-
-def unaligned(tensor):
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
-
-
-def in_wider_rows(tensor):
-    """Aligned rows with poison after each."""
-    wide = tensor.new_full((*tensor.shape[:-1], -(-tensor.shape[-1] // 16) * 16 + 16), 1)
-    return (wide * torch.nan if wide.is_floating_point() else wide)[..., : tensor.shape[-1]].copy_(tensor)
-
-
-ARRANGEMENTS = {
-    "plain": lambda tensor: tensor,
-    "transposed": lambda tensor: tensor.transpose(0, -1).contiguous().transpose(0, -1),
-    "strided": lambda tensor: tensor.repeat_interleave(2, -1)[..., ::2],
-    "unaligned": unaligned,
-    "in wider rows": in_wider_rows,
-}

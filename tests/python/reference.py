@@ -124,18 +124,33 @@ def assert_gradient(got, want, size):
     assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} elements are wrong, by up to {excess.max()}"
 
 
-def relaid(matrix, layout):
-    """The same values in other memory."""
-    if layout == "transposed":
-        return matrix.mT.contiguous().mT
-    if layout == "unaligned":
-        return torch.nn.functional.pad(matrix, (1, 2), value=NAN)[..., 1:-2]
-    if layout == "strided":
-        return torch.stack([matrix, matrix + NAN], -1)[..., 0]
-    return matrix
+def _within(tensor, width, columns):
+    """The same values in those `columns` of rows that are `width` long. The others hold NaN, or 1 if they cannot."""
+    wide = tensor.new_full((*tensor.shape[:-1], width), NAN if tensor.is_floating_point() else 1)
+    return wide[..., columns].copy_(tensor)
 
 
+def _swapped(tensor, axis):
+    return tensor.transpose(axis, -1).contiguous().transpose(axis, -1)
+
+
+# Each gives the same values in other memory, for any dtype and one axis or more.
+ARRANGEMENTS = {
+    "plain": lambda x: x,
+    "transposed": lambda x: _swapped(x, max(x.dim() - 2, 0)),
+    "unaligned": lambda x: _within(x, x.shape[-1] + 3, slice(1, -2)),
+    "strided": lambda x: _within(x, 2 * x.shape[-1], slice(None, None, 2)),
+    "first axis innermost": lambda x: _swapped(x, 0),
+    "shifted": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
+    "in aligned rows": lambda x: _within(x, -(-x.shape[-1] // 16) * 16 + 16, slice(x.shape[-1])),
+}
+# Those that are tried with each kernel's shape. Random shapes draw from them all.
 LAYOUTS = ["plain", "transposed", "unaligned", "strided"]
+
+
+def relaid(tensor, layout):
+    return ARRANGEMENTS[layout](tensor)
+
 
 # batch, n, then for each operand its (lower, upper), or the free size of a dense one. Named for the GPU's schedules.
 BAND_CASES = {

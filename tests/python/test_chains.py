@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chains
+from cases import layouts
 from chains import CHAIN_SHAPES, FLOAT_NAMES, arguments, changed, with_gradients
-from layers import ARRANGEMENTS
-from reference import FLOATS, INF, NAN, assert_same
+from reference import FLOATS, INF, NAN, assert_same, relaid
 from sparring import Banded, chain
 
 
@@ -80,7 +80,7 @@ def test_any_shape_and_strides(device, sizes, dtype, band, data):
     )
     for name in data.draw(st.sets(st.sampled_from(["initial", "final"]))):
         del made[name]
-    made = changed(made, lambda value: ARRANGEMENTS[data.draw(st.sampled_from(list(ARRANGEMENTS)))](value))
+    made = changed(made, lambda value: relaid(value, data.draw(layouts)))
     if made["emissions"].numel():
         assert_matches(made, 3)
     else:

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from torch.autograd import grad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layers import ARRANGEMENTS, Layer
+from cases import layouts
+from layers import Layer
 from operations import OPERATIONS
-from reference import FLOATS, assert_exact, assert_linear_close, assert_same
-from sparring import Banded, chain, matmul
+from reference import FLOATS, assert_exact, assert_linear_close, assert_same, relaid
+from sparring import Banded, chain, matmul, nn
 
 each = pytest.mark.parametrize("name", OPERATIONS)
 SIZES = (5, 9, 12)
@@ -34,7 +35,7 @@ def test_against_the_definitions(device, name, sizes, dtype, data):
     for place, tensor in enumerate(operation.inputs):
         for value in data.draw(st.lists(st.sampled_from(operation.specials.get(place, [0.0])), max_size=3)):
             tensor.view(-1)[torch.randint(tensor.numel(), ())] = value
-        inputs.append(ARRANGEMENTS[data.draw(st.sampled_from(list(ARRANGEMENTS)))](tensor))
+        inputs.append(relaid(tensor, data.draw(layouts)))
     got, want = operation.ours(*inputs), operation.definition(*(tensor.double() for tensor in inputs))
     assert got.dtype == dtype
     if name == "multiplied" and dtype.itemsize == 2:  # the masked weight may or may not be rounded
@@ -144,6 +145,21 @@ def test_every_operator_that_a_step_calls_passes_opcheck(device, name):
     assert calls
     for op, arguments in calls.items():
         torch.library.opcheck(op, tuple(arguments), test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.glue
+@pytest.mark.parametrize(
+    "make, name",
+    [
+        (lambda size: nn.MaskedLinear(3, size), "out_features"),
+        (lambda size: nn.BlockSparseLinear(2, size, 2, 3), "in_size"),
+        (nn.CRF, "num_tags"),
+    ],
+)
+@pytest.mark.parametrize("size, error", [(-1, ValueError), (2.0, TypeError), ("2", TypeError)])
+def test_a_module_names_a_bad_size(make, name, size, error):
+    with pytest.raises(error, match=f"{name}: expected"):
+        make(size)
 
 
 _TOO_LARGE = """

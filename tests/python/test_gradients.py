@@ -7,6 +7,7 @@ import torch
 from torch.autograd import grad, gradcheck, gradgradcheck
 
 import reference
+from cases import each_kernel
 from reference import (
     FLOATS,
     INF,
@@ -21,7 +22,6 @@ from reference import (
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")
-each_kernel = pytest.mark.parametrize("shape", KERNEL_SHAPES.values(), ids=KERNEL_SHAPES)
 # For tests of one output: how often to repeat it, so that each family of kernels sees it.
 REPEATS = [(1, 1), (6000, 20), (1, 1500)]
 

@@ -7,52 +7,49 @@ from hypothesis import strategies as st
 from torch.autograd import grad
 
 import sparring
-from layers import ARRANGEMENTS, KINDS, Layer, problem
-from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4
+from cases import each_kind, layouts
+from layers import KINDS, Layer, problem
+from reference import ACTIVATIONS, FLOATS, assert_linear_close, linear, random_2_4, relaid
 from sparring import Bitmap, Sparse24, masked_linear, sparse_linear
 
 sizes = st.one_of(st.integers(0, 9), st.integers(1, 300), st.sampled_from([16, 64, 128, 256]))
-arrangements = st.sampled_from(list(ARRANGEMENTS))
 
 
 def random_int8(*shape):
     return torch.randint(-128, 128, shape, dtype=torch.int8)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind
 @given(
     shape=st.tuples(sizes, sizes, sizes),
     dtype=st.sampled_from(FLOATS),
     activation=st.sampled_from(list(ACTIVATIONS)),
     zeros=st.sampled_from([0.5, 0, 0.9, 0.999, 1]),
     has_bias=st.booleans(),
-    ways=st.tuples(arrangements, arrangements),
+    ways=st.tuples(layouts, layouts),
 )
 def test_any_shape_type_and_layout(device, kind, shape, dtype, activation, zeros, has_bias, ways):
     tokens, rows, columns = shape
     torch.manual_seed(sum(shape))
-    layer = Layer(kind, rows, columns, dtype, zeros, ARRANGEMENTS[ways[0]])
-    x, bias = (ARRANGEMENTS[ways[1]](torch.randn(size).to(dtype)) for size in [(tokens, columns), (rows,)])
+    layer = Layer(kind, rows, columns, dtype, zeros, ways[0])
+    x, bias = (relaid(torch.randn(size).to(dtype), ways[1]) for size in [(tokens, columns), (rows,)])
     bias = bias if has_bias else None
     out = layer(x, bias, activation)
     assert out.dtype == dtype
     assert_linear_close(out, x, layer.dense, bias, activation, layer.roundings)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("shape", [(1, 70, 9001), (2, 131, 4224), (3, 67, 515), (13, 600, 17000), (1100, 50, 4100)])
 def test_long_rows_and_many_tokens(device, kind, dtype, shape):
     tokens, rows, columns = shape
-    layer, x, bias = (
-        Layer(kind, rows, columns, dtype),
-        torch.randn(tokens, columns).to(dtype),
-        torch.randn(rows).to(dtype),
-    )
+    layer = Layer(kind, rows, columns, dtype)
+    x, bias = torch.randn(tokens, columns).to(dtype), torch.randn(rows).to(dtype)
     assert_linear_close(layer(x, bias, "gelu"), x, layer.dense, bias, "gelu", layer.roundings)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("activation", [None, "gelu", "silu"])
 @pytest.mark.parametrize("shape", [(1, 5, 9), (3, 50, 72, 136), (40, 67, 2100), (0, 4, 8), (3, 0, 8), (3, 4, 0)])
@@ -98,7 +95,7 @@ def test_every_tile_size(kind, shape):
             assert torch.equal(out, layer(x, bias, activation))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_leading_axes(device, kind, dtype):
     layer, x = Layer(kind, 9, 24, dtype), torch.randn(4, 3, 5, 24).to(dtype)
@@ -125,7 +122,7 @@ def test_bitmap_with_empty_and_full_tiles(device, dtype, tokens):
     assert_linear_close(sparse_linear(x, Bitmap.from_dense(weight)), x, weight)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_stays_in_its_token(device, kind, dtype, activation):
@@ -142,11 +139,11 @@ def test_activations_over_their_range(device, dtype, activation):
     assert_linear_close(sparse_linear(x, Sparse24.from_dense(weight), bias, activation), x, weight, bias, activation)
 
 
-@given(shape=st.tuples(sizes, sizes, sizes), relu=st.booleans(), way=arrangements)
+@given(shape=st.tuples(sizes, sizes, sizes), relu=st.booleans(), way=layouts)
 def test_int8_is_exact(device, shape, relu, way):
     tokens, rows, columns = shape
     torch.manual_seed(sum(shape))
-    weight, x = random_int8(rows, columns) * random_2_4(rows, columns), ARRANGEMENTS[way](random_int8(tokens, columns))
+    weight, x = random_int8(rows, columns) * random_2_4(rows, columns), relaid(random_int8(tokens, columns), way)
     bias, activation = torch.randint(-(2**30), 2**30, (rows,), dtype=torch.int32), "relu" if relu else None
     out = sparse_linear(x, Sparse24.from_dense(weight), bias, activation)
     assert out.dtype == torch.int32

@@ -6,15 +6,16 @@ import pytest
 import torch
 from torch.autograd import grad, gradcheck, gradgradcheck
 
+from cases import each_kind
 from layers import KINDS, Layer, problem
 from reference import ACTIVATIONS, assert_linear_close, random_2_4
 from sparring import Sparse24, mask_2_4, masked_linear, sparse_linear
+from sparring._activations import GELU
+from sparring._linear_ops import MASKED, Options
 from sparring.nn import MaskedLinear, SparseLinear
 
-kinds = pytest.mark.parametrize("kind", KINDS)
 
-
-@kinds
+@each_kind
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_mode_and_order(device, kind, activation):
     ours, _, inputs = problem(kind, (2, 2, 3, 6), torch.float64, activation)
@@ -39,7 +40,7 @@ def test_masked_out_gradients(device, create_graph, dtype):
     assert (to_weight[~mask] == 0).all()
 
 
-@kinds
+@each_kind
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_no_dense_weight_is_kept(device, kind, activation):
     ours, _, inputs = problem(kind, (2, 128, 256), torch.float32, activation)
@@ -62,7 +63,7 @@ def test_int8_passes_gradients_to_its_bias_and_scales(device):
     assert gradcheck(scaled, [(torch.rand(size).double() / 8).requires_grad_() for size in (5, 3, 5)])
 
 
-@kinds
+@each_kind
 def test_transforms(device, kind):
     ours, definition, inputs = problem(kind, (4, 3, 5, 8), torch.float64, "gelu")
     inputs = [tensor.detach() for tensor in inputs]
@@ -86,7 +87,7 @@ def test_transforms(device, kind):
     assert torch.equal(torch.vmap(mask_2_4, 1)(inputs[0]), mask_2_4(inputs[0]).transpose(0, 1))
 
 
-@kinds
+@each_kind
 @pytest.mark.parametrize("activation", ["relu", "silu"])
 def test_compiles_with_dynamic_shapes(device, kind, activation):
     torch.compiler.reset()
@@ -130,30 +131,19 @@ def test_exports(device, records):
     torch.testing.assert_close((got, grad(got.sum(), x)), (want, grad(want.sum(), x)))
 
 
-@kinds
+@each_kind
 def test_operators_pass_opcheck(device, kind):
     layer = Layer(kind, 6, 20)
-    weight = (
-        (layer.packed._values, layer.packed._pattern)
-        if layer.packed
-        else (layer.weight.nan_to_num().requires_grad_(), layer.mask)
-    )
-    arguments = (
-        torch.randn(3, 20, requires_grad=True),
-        *weight,
-        torch.randn(6),
-        min(KINDS.index(kind), 2),
-        6,
-        20,
-        2,
-        False,
-        False,
-    )
+    weight = (layer.weight.nan_to_num().requires_grad_(), layer.mask)
+    if layer.packed:
+        weight = (layer.packed._values, layer.packed._pattern)
+    options = Options(layer.packed._FORMAT if layer.packed else MASKED, 6, 20, GELU, False, False)
+    arguments = (torch.randn(3, 20, requires_grad=True), *weight, torch.randn(6), *options)
     for op in (torch.ops.sparring.linear, torch.ops.sparring.traced_linear):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
-@kinds
+@each_kind
 def test_autocast_and_inference_mode(device, kind):
     layer, x, bias = Layer(kind, 6, 20), torch.randn(3, 20, requires_grad=True), torch.randn(6)
     with torch.autocast(device, torch.bfloat16):
@@ -172,7 +162,7 @@ def test_a_packed_weight_has_no_derivative(device):
 
 
 @pytest.mark.gpu
-@kinds
+@each_kind
 @pytest.mark.parametrize("shape", [(3, 512, 8192), (300, 1000, 515), (1500, 256, 256)])
 def test_a_chain_of_layers_replays_in_a_graph(kind, shape):
     """Each kernel may start before the last has ended, and must still see its result and a new weight."""

@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 from torch.sparse import _semi_structured_conversions as conversions
 
 import sparring
-from layers import ARRANGEMENTS
-from reference import FLOATS, assert_linear_close, random_2_4
+from cases import layouts
+from reference import FLOATS, assert_linear_close, random_2_4, relaid
 from sparring import Bitmap, Sparse24, mask_2_4
 from sparring.nn import MaskedLinear, SparseLinear
 
@@ -53,14 +53,12 @@ def read_stored(state):
 
 
 @kinds
-@given(
-    shape=st.tuples(sizes, sizes), dtype=st.sampled_from([*FLOATS, torch.int8]), way=st.sampled_from(list(ARRANGEMENTS))
-)
+@given(shape=st.tuples(sizes, sizes), dtype=st.sampled_from([*FLOATS, torch.int8]), way=layouts)
 def test_nothing_is_lost(device, kind, shape, dtype, way):
     torch.manual_seed(sum(shape))
     dtype = torch.float16 if (kind, dtype) == (Bitmap, torch.int8) else dtype
     weight = random_weight(kind, *shape, dtype)
-    packed = kind.from_dense(ARRANGEMENTS[way](weight))
+    packed = kind.from_dense(relaid(weight, way))
     assert (packed.shape, packed.dtype, packed.device) == (weight.shape, dtype, weight.device)
     assert torch.equal(packed.to_dense(), weight)
     state = SparseLinear(packed).state_dict()
@@ -95,19 +93,8 @@ def test_layout_in_memory_is_fixed(device):
     assert pairs._values.tolist() == [1, 2, 3, 4, 0, 5] + [0] * 10
     assert pairs._pattern.tolist() == [0xD8] + [0] * 127
     assert bitmap._values.tolist() == [1, 5, 2, 3, 4] + [0] * 16
-    assert bitmap._pattern.view(torch.int32).tolist() == [
-        9,
-        2,
-        2,
-        1,
-        *[0] * 252,
-        5 << 16,
-        *[5 << 16 | 5] * 31,
-        0,
-        0,
-        5,
-        0,
-    ]
+    words = [9, 2, 2, 1, *[0] * 252, 5 << 16, *[5 << 16 | 5] * 31, 0, 0, 5, 0]
+    assert bitmap._pattern.view(torch.int32).tolist() == words
 
 
 @given(

@@ -90,7 +90,7 @@ def test_compiled_transforms(name):
     torch.testing.assert_close(compiled(a, b), TRANSFORMS[name](loss_of(reference.product, "log"))(a, b))
 
 
-class Layer(torch.nn.Module):
+class Product(torch.nn.Module):
     def __init__(self, semiring):
         super().__init__()
         self.semiring = semiring
@@ -104,11 +104,11 @@ class Layer(torch.nn.Module):
 def test_an_exported_program_has_gradients(semiring, strict):
     rows = {0: torch.export.Dim("rows")}
     program = torch.export.export(
-        Layer(semiring), tuple(pair((3, 4), (4, 5))), dynamic_shapes=(rows, None), strict=strict
+        Product(semiring), tuple(pair((3, 4), (4, 5))), dynamic_shapes=(rows, None), strict=strict
     )
     a, b = (x.requires_grad_() for x in pair((7, 4), (4, 5)))
     results = []
-    for layer in (program.module(), Layer(semiring)):
+    for layer in (program.module(), Product(semiring)):
         torch.manual_seed(1)
         out = layer(a, b)
         results.append((out, grad(out.sin().sum(), (a, b))))

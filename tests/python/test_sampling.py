@@ -1,9 +1,12 @@
+"""Draws: their frequencies, their seeds, and the gradients that follow them."""
+
 import pytest
 import torch
 from torch.autograd import grad
 
 import reference
-from reference import FLOATS, INF, KERNEL_SHAPES, NAN, assert_same, operands
+from cases import each_kernel
+from reference import FLOATS, INF, NAN, assert_same, operands
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -45,7 +48,7 @@ def test_neighbours_are_independent(axis, shape):
     assert_frequencies(pairs.bincount(minlength=depth**2), torch.full((depth**2,), depth**-2.0))
 
 
-@pytest.mark.parametrize("shape", KERNEL_SHAPES.values(), ids=KERNEL_SHAPES)
+@each_kernel
 def test_only_terms_with_weight_are_drawn(shape):
     a, b = operands(shape, scale=30)
     a[torch.rand(a.shape) < 0.7] = -INF
@@ -56,7 +59,7 @@ def test_only_terms_with_weight_are_drawn(shape):
     assert (chosen >= out - 40)[drawn >= 0].all()
 
 
-@pytest.mark.parametrize("shape", KERNEL_SHAPES.values(), ids=KERNEL_SHAPES)
+@each_kernel
 def test_every_backward_pass_sees_the_same_draw(shape):
     a, b = (x.requires_grad_() for x in operands(shape))
     torch.manual_seed(3)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reference
+from cases import each_kernel, layouts
 from reference import (
     EMPTY,
     FLOATS,
@@ -25,7 +26,6 @@ from reference import (
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")
-each_kernel = pytest.mark.parametrize("shape", KERNEL_SHAPES.values(), ids=KERNEL_SHAPES)
 
 
 def check(a, b, semiring):
@@ -149,16 +149,16 @@ def test_every_half_number_survives_and_rounds_once(dtype):
     semiring=st.sampled_from(SEMIRINGS),
     dtype=st.sampled_from(FLOATS),
     shape=st.tuples(st.integers(0, 4), st.integers(0, 140), st.integers(0, 300), st.integers(0, 140)),
-    layouts=st.tuples(st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS)),
+    ways=st.tuples(layouts, layouts),
     scale=st.sampled_from([0.1, 1, 25]),
     specials=st.lists(st.sampled_from([INF, -INF, NAN, 0]), max_size=2),
 )
-def test_anything(semiring, dtype, shape, layouts, scale, specials):
+def test_anything(semiring, dtype, shape, ways, scale, specials):
     torch.manual_seed(sum(shape))
     a, b = operands(shape, dtype, min(scale, 1) if semiring == "real" else scale)
     for matrix in (a, b):
         sprinkle(matrix, specials, 0.003)
-    check(relaid(a, layouts[0]), relaid(b, layouts[1]), semiring)
+    check(relaid(a, ways[0]), relaid(b, ways[1]), semiring)
 
 
 @pytest.mark.parametrize("semiring", SEMIRINGS)
