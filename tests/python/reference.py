@@ -56,15 +56,12 @@ def terms(a, b, semiring, dtype=torch.float64):
 
 def log_sum(scores, axis):
     """logsumexp whose infinite results pass no gradient, at any order."""
-    if scores.numel() and not scores.requires_grad:
-        highest = scores.amax(axis)
-        # exp is slow where it underflows, and a term of e^-700 changes no sum that holds a 1.
-        total = (scores - highest.unsqueeze(axis)).clamp_(min=-700).exp_().sum(axis)
-        return torch.where(highest.isfinite(), highest + total.log(), highest)
-    with torch.no_grad():
-        plain = scores.logsumexp(axis)
-    safe = torch.where(plain.isinf().unsqueeze(axis), 0, scores)
-    return torch.where(plain.isinf(), plain, safe.logsumexp(axis))
+    if scores.shape[axis] == 0:
+        return scores.logsumexp(axis)
+    highest = scores.detach().amax(axis, keepdim=True)
+    shifted = (scores - highest).masked_fill_(highest.isinf(), 0)
+    # exp is slow where it underflows, and a term of e^-700 changes no sum that holds a 1.
+    return highest.squeeze(axis) + shifted.clamp_min_(-700).exp_().sum(axis).log()
 
 
 def select(all_terms, semiring, dtype):
