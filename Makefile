@@ -12,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2
 AVAILABLE_ISAS := sed -n 's/^CPU sets available: *//p'
 NATIVE = $(shell find include src tests/cpp examples/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test sanitize install lint format
+.PHONY: demo test sanitize sanitized-build install lint format
 
 # TEXT=FILE trains on your own text.
 demo: install
@@ -33,13 +33,15 @@ test: install
 	fi
 
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs `make install`, to list the CPU paths.
-sanitize:
-	cmake -S . -B build/sanitized -G Ninja -DSPARRING_CUDA=OFF -DSPARRING_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-	  "-DCMAKE_CXX_FLAGS=-g1 -fsanitize=address,undefined"
-	cmake --build build/sanitized --target sparring_tests
+sanitize: sanitized-build
 	set -e; for isa in $$($(BIN)/sparring info | $(AVAILABLE_ISAS)); do \
 	  UBSAN_OPTIONS=halt_on_error=1 SPARRING_CPU_ISA=$$isa build/sanitized/tests/cpp/sparring_tests --gtest_brief=1; \
 	done
+
+sanitized-build:
+	cmake -S . -B build/sanitized -G Ninja -DSPARRING_CUDA=OFF -DSPARRING_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	  "-DCMAKE_CXX_FLAGS=-g1 -fsanitize=address,undefined"
+	cmake --build build/sanitized --target sparring_tests
 
 install: .venv/dev.ready
 	@echo "Building Sparring. The first build takes a few minutes."
