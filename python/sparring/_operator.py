@@ -93,13 +93,18 @@ def add(left: MaybeTensor, right: MaybeTensor) -> MaybeTensor:
 
 
 def map_one_by_one(call: Call, size: int, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
+    def part(value: Any, dim: int | None, n: int) -> Any:
+        if dim is None:
+            return value
+        # An empty axis has no part, so one call on zeros finds the shapes of the results.
+        return value.select(dim, n) if size else value.sum(dim, dtype=value.dtype)
+
     results = [
-        call(*(value if dim is None else value.select(dim, n) for value, dim in zip(arguments, in_dims, strict=True)))
-        for n in range(size)
+        call(*(part(value, dim, n) for value, dim in zip(arguments, in_dims, strict=True))) for n in range(size or 1)
     ]
     if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    return tuple(torch.stack(column) for column in zip(*results, strict=True)), (0,) * len(results[0])
+        return torch.stack(results)[:size], 0
+    return tuple(torch.stack(column)[:size] for column in zip(*results, strict=True)), (0,) * len(results[0])
 
 
 def map_with_shared(

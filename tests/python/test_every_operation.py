@@ -130,6 +130,21 @@ def test_exported_and_under_autocast(device, name):
 
 @pytest.mark.glue
 @each
+def test_mapped_over_an_empty_axis(device, name):
+    operation = OPERATIONS[name](*SIZES, torch.float32)
+    none = [tensor.new_empty(0, *tensor.shape) for tensor in operation.inputs]
+
+    def loss(*inputs):
+        out = operation.ours(*inputs)
+        return out.sum(), out
+
+    mapped = torch.vmap(torch.func.grad(loss, tuple(range(len(none))), has_aux=True), randomness="same")
+    gradients, out = mapped(*none)
+    assert [tensor.shape for tensor in (out, *gradients)] == [(0, *tensor.shape) for tensor in step(operation)]
+
+
+@pytest.mark.glue
+@each
 def test_every_operator_that_a_step_calls_passes_opcheck(device, name):
     calls = {}
 

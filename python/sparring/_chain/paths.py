@@ -34,7 +34,7 @@ def path_scores(chain: Chain, paths: Tensor) -> Tensor:
         places = places + positions[:-1] * size
     places = places if moves is None else torch.where(moves, places, 0)
     rows = transitions.flatten(1)
-    parts = rows.gather(1, places.reshape(1, -1) if rows.shape[0] == 1 else places).view(sequences, steps - 1)
+    parts = rows.gather(1, places.flatten()[None] if rows.shape[0] == 1 else places).view(sequences, steps - 1)
     scores = total(emissions.gather(2, paths[..., None])[..., 0], live) + total(parts, moves)
     for end, state in [(initial, first), (final, last)]:
         scores = scores if end is None else scores + total(end.gather(1, state), any_live)
