@@ -12,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2
 AVAILABLE_ISAS := sed -n 's/^CPU sets available: *//p'
 NATIVE = $(shell find include src tests/cpp examples/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test sanitize sanitized-build install lint format
+.PHONY: demo test sanitize sanitized-build install lint lint-python lint-native format
 
 # TEXT=FILE trains on your own text.
 demo: install
@@ -49,11 +49,15 @@ install: .venv/dev.ready
 	  $(foreach name,SPARRING_CUDA SPARRING_TESTS SPARRING_WERROR,--config-settings=cmake.define.$(name)=$($(name)))
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps ./compat/genbmm
 
-# Needs the compile commands of `make test`.
-lint: .venv/lint.ready
+lint: lint-python lint-native
+
+lint-python: .venv/lint.ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# Needs the compile commands of `make test`.
+lint-native: .venv/lint.ready
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/python .ci/tidy.py $(BUILD)
 
