@@ -26,7 +26,7 @@ function(sparring_cuda_objects name architectures)
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES CUDA_VISIBILITY_PRESET hidden)
   target_link_libraries(${name} PRIVATE sparring_internal)
-  target_compile_definitions(${name} PRIVATE SPARRING_HOPPER=${has_hopper})
+  target_compile_definitions(${name} PRIVATE SPARRING_BACKEND=cuda SPARRING_HOPPER=${has_hopper})
   target_compile_options(${name} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
     "$<$<BOOL:${SPARRING_WERROR}>:-Werror=all-warnings>")
   foreach(architecture IN LISTS architectures)

@@ -41,8 +41,8 @@ struct BlockGradients {
   std::optional<View> out_scale{};
 };
 
-// The gradients of sum(grad_out * out), the same bits on every run. An activation, and the gradient of out.scale, need
-// `pre_activation`.
+// The gradients of sum(grad_out * out), the same bits on every run. An activation needs `pre_activation`. Without it,
+// the gradient of out.scale costs a forward pass, unless it comes with x's, for several slots, no in.index and no bias.
 SPARRING_API void block_linear_backward(const Context& context, const View& x, const BlockLayer& layer,
                                         const std::optional<View>& pre_activation, const View& grad_out,
                                         const BlockGradients& gradients);

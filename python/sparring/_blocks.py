@@ -98,8 +98,12 @@ def _block_linear(
     if len(leading) != 1:
         x = x.reshape(prod(leading), *x.shape[-2:])
         sides = [None if tensor is None else tensor.reshape(x.shape[0], tensor.shape[-1]) for tensor in sides]
-    needs_sum = (x, weight, bias, in_scale, out_scale) if activation != NONE else (out_scale,)
-    traced = (activation != NONE or out_scale is not None) and is_tracked(*needs_sum)
+    if activation != NONE:
+        traced = is_tracked(x, weight, bias, in_scale, out_scale)
+    elif out_scale is None or (bias is None and in_index is None and is_tracked(x) and out_scale.shape[-1] > 1):
+        traced = False  # the scale's gradient comes with x's
+    else:
+        traced = is_tracked(out_scale)
     out: Tensor = BlockLinear.call(x, weight, bias, *sides, activation, traced)[0]
     if len(leading) != 1:
         out = out.view(*leading, *out.shape[1:])

@@ -65,7 +65,7 @@ class BlockLinear(Operator):
         layer, before, needed = Layer(*kept[:_TENSORS]), kept[_TENSORS], ctx.needs_input_grad
         if grads[0] is None:
             return ()
-        if before is None and (ctx.activation != NONE or needed[6]):
+        if before is None and ctx.activation != NONE:
             before = _before_activation(layer)
         wanted = bits_of(needed[place] for place in _DIFFERENTIABLE)
         # A gradient in the weight's own layout need not be copied when it is accumulated.

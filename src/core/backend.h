@@ -102,6 +102,17 @@ struct Call {
     return {{Layout::row_major(shape), static_cast<T*>(memory.get())}, memory};
   }
 
+  // Passes over a target that is absent or empty.
+  void fill(const AnyMatrices& target, double value) const {
+    if (target && target.count() > 0) backend.fill(*this, target, value);
+  }
+
+  [[nodiscard]] Held<AnyMatrices> ones(DType dtype, int64_t count) const {
+    Held<AnyMatrices> row = scratch(dtype, {1, 1, count});
+    fill(row, 1);
+    return row;
+  }
+
   // A row-major copy. A matrix that the whole batch shares is copied once.
   [[nodiscard]] Held<AnyMatrices> copy_of(AnyMatrices source, DType dtype, int64_t row_multiple = 1) const {
     const int64_t batch = source.batch;

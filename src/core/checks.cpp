@@ -82,16 +82,13 @@ Diagonals diagonals_of(const char* argument, const std::optional<Band>& band, co
   return diagonals;
 }
 
-namespace {
-
-void check_device(const char* argument, const View& view, Device device) {
-  if (view.device != device) reject(argument, "a's device, " + describe(device), describe(view.device));
-}
-
-}  // namespace
-
 void reject(const char* argument, const std::string& expected, const std::string& got) {
   throw std::invalid_argument(std::string(argument) + ": expected " + expected + ", got " + got);
+}
+
+void check_apart(const char* argument, const AnyMatrices& result, const AnyMatrices& input, const char* inputs_name) {
+  if (result.count() > 0 && input.count() > 0 && result.data == input.data)
+    reject(argument, "memory of its own", inputs_name);
 }
 
 AnyMatrices Arguments::input(const char* argument, const std::optional<View>& view, Shape shape,
@@ -123,7 +120,7 @@ Operands::Operands(const Operand& a_view, const Operand& b_view)
     : device(a_view.device), a(matrices_of("a", a_view)), b(matrices_of("b", b_view)) {
   if (!is_float(a.dtype)) reject("a", "float32, float64, float16 or bfloat16", describe(a.dtype));
   if (b.dtype != a.dtype) reject("b", "a's dtype, " + describe(a.dtype), describe(b.dtype));
-  check_device("b", b_view, device);
+  if (b_view.device != device) reject("b", "a's device, " + describe(device), describe(b_view.device));
   bands = {diagonals_of("a", a_view.band, a), diagonals_of("b", b_view.band, b), {}};
   if (a_view.band && b_view.band) bands.out = {bands.a.lower + bands.b.lower, bands.a.upper + bands.b.upper};
   const int64_t depth = a_view.band ? a.rows : a.columns;
@@ -136,22 +133,14 @@ Operands::Operands(const Operand& a_view, const Operand& b_view)
 
 AnyMatrices Operands::check(const char* argument, const std::optional<View>& view, Shape shape, Type type,
                             Use use) const {
-  if (!view) return {};
-  const AnyMatrices matrices = matrices_of(argument, *view);
-  check_device(argument, *view, device);
   const DType compute = compute_dtype(a.dtype);
   const DType expected = type == Type::index ? DType::int64 : type == Type::compute ? compute : a.dtype;
-  const DType alternative = type == Type::operand_or_compute ? compute : expected;
-  if (matrices.dtype != expected && matrices.dtype != alternative) {
-    reject(argument, describe(expected), describe(matrices.dtype));
-  }
-  if (matrices.shape() != shape) reject(argument, "the shape " + describe(shape), describe(matrices.shape()));
-  if (use == Use::write && shape.count() > 0) {
-    check_writable(argument, matrices);
-    if (a.columns > 0 && out_shape().count() > 0 && (matrices.data == a.data || matrices.data == b.data)) {
-      reject(argument, "memory of its own", "an operand's");
-    }
-  }
+  const AnyMatrices matrices = type == Type::operand_or_compute && compute != expected
+                                   ? Arguments{device}.input(argument, view, shape, {expected, compute})
+                                   : Arguments{device}.input(argument, view, shape, {expected});
+  if (use == Use::read || matrices.count() == 0) return matrices;
+  check_writable(argument, matrices);
+  for (const AnyMatrices& operand : {a, b}) check_apart(argument, matrices, operand, "an operand's");
   return matrices;
 }
 

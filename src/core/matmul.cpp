@@ -6,7 +6,7 @@
 #include "core/backend.h"
 #include "core/checks.h"
 #include "core/semirings.h"
-#include "core/wide_result.h"
+#include "core/staged_result.h"
 
 namespace sparring {
 namespace {
@@ -61,9 +61,7 @@ struct CheckedTrace {
 };
 
 void fill(const Call& call, std::initializer_list<AnyMatrices> targets, double value) {
-  for (const AnyMatrices& target : targets) {
-    if (target && target.count() > 0) call.backend.fill(call, target, value);
-  }
+  for (const AnyMatrices& target : targets) call.fill(target, value);
 }
 
 // Band kernels write only what is inside the matrix.

@@ -138,4 +138,10 @@ inline double empty_value(Semiring semiring) {
   return empty;
 }
 
+// `holder`, unless the challenger beats it, which NaN never does: one max or min instruction on a CPU.
+template <class S, class T>
+SPARRING_INLINE T better_of(T challenger, T holder) {
+  return S::beats(challenger, holder) ? challenger : holder;
+}
+
 }  // namespace sparring

@@ -1,18 +1,14 @@
 #include <new>
 
-#include "cpu/kernels.h"
+#include "core/entry_points.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
 
 std::shared_ptr<void> allocate(const Call& /*call*/, size_t bytes) {
   static constexpr std::align_val_t kAlignment{64};
   return {operator new(bytes, kAlignment), [](void* memory) { operator delete(memory, kAlignment); }};
 }
-
-template <class T>
-constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>,      marginals<T>,
-                                      scatter<T>,     band_product<T>,   band_draw<T>, band_marginals<T>};
 
 }  // namespace
 
@@ -28,8 +24,8 @@ const Backend& backend() {
       .fetch = [](const Call& /*call*/, const int64_t* source) { return *source; },
       .gemm = gemm,
       .gemm_takes_half_types = false,
-      .float32 = kKernels<float>,
-      .float64 = kKernels<double>,
+      .float32 = kSemiringKernels<float>,
+      .float64 = kSemiringKernels<double>,
       .linear = linear_kernels,
       .blocks = block_kernels,
       .chains = chain_kernels,
@@ -37,4 +33,4 @@ const Backend& backend() {
   return kBackend;
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -5,7 +5,7 @@
 #include "core/bands.h"
 #include "cpu/direct.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 // The lanes of a vector that are inside a band.
 struct Lanes {
@@ -128,4 +128,4 @@ SPARRING_INLINE V fold_terms(V start, int count, const Term& term, const Combine
   return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -1,8 +1,8 @@
 // Products with a banded operand, and their derivatives. Log sums go term by term.
+#include "core/entry_points.h"
 #include "cpu/band_sweep.h"
-#include "cpu/kernels.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
 
 // Calls add(n, first, count, term) with the terms of each row of the strip. Absent terms are `padding`.
@@ -58,7 +58,7 @@ void select_strip(const Product<T>& product, const Strip<T>& strip) {
   RowStates<Vec<T>> values;
   RowStates<std::array<int64_t, kLanes<T>>> winners;
   std::fill_n(values.at, strip.rows.size(), splat<T>(S::kEmpty));
-  const auto better = [](Vec<T> holder, Vec<T> term) { return S::beats(term, holder) ? term : holder; };
+  const auto better = [](Vec<T> holder, Vec<T> term) { return better_of<S>(term, holder); };
   // Absent entries of b have all bits set, which is a NaN, and no NaN term wins.
   Specials<T> right;
   strip.sweep(
@@ -249,4 +249,4 @@ template void band_draw(const Call&, const Draws<double>&, const Bands&);
 template void band_marginals(const Call&, const Marginals<float>&, const Bands&);
 template void band_marginals(const Call&, const Marginals<double>&, const Bands&);
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

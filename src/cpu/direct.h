@@ -7,7 +7,7 @@
 #include "cpu/nest.h"
 #include "cpu/simd_math.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 // shift + log(total) in each lane. Once a shift is +inf or NaN it is the result, and its total means nothing.
 template <class T>
@@ -130,4 +130,4 @@ union RowStates {
   State at[kMostTileRows];
 };
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -1,8 +1,8 @@
 // Draws one term of each output from its softmax: one pass for the total, and one to find a uniform point in it.
+#include "core/entry_points.h"
 #include "cpu/direct.h"
-#include "cpu/kernels.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
 
 template <class T>
@@ -60,4 +60,4 @@ void draw(const Call& call, const Draws<T>& draws) {
 template void draw(const Call&, const Draws<float>&);
 template void draw(const Call&, const Draws<double>&);
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -1,8 +1,8 @@
 // Fills, copies and conversions.
-#include "cpu/kernels.h"
+#include "core/entry_points.h"
 #include "cpu/parallel.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 void fill(const Call& call, const AnyMatrices& target, double value) {
   const AnyMatrices oriented = target.runs_along_rows() ? target : target.transposed();
@@ -53,4 +53,4 @@ void narrow(const Call& call, const Narrowing& narrowing) {
   });
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -3,7 +3,7 @@
 
 #include "cpu/nest.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 template <class T>
 bool runs_as_lines(Shape out, int64_t depth) {
@@ -46,4 +46,14 @@ void for_each_line(const Call& call, const Matrices<const T>& a, const Matrices<
   });
 }
 
-}  // namespace sparring::SPARRING_ISA
+// Calls on_line(line, matrix, row, column) for each output; or on_tile(product, tile, workspace) for each tile of the
+// product or of its transpose, whichever is faster.
+template <class T, class OnLine, class OnTile>
+void run_product(const Call& call, const Product<T>& product, const OnLine& on_line, const OnTile& on_tile) {
+  if (runs_as_lines<T>(product.out, product.depth())) return for_each_line(call, product.a, product.b, on_line);
+  const Product<T> oriented = prefers_transpose<T>(product.out) ? product.transposed() : product;
+  for_each_tile<T>(call, oriented.out, oriented.depth(),
+                   [&](const Tile& tile, const Workspace<T>& work) { on_tile(oriented, tile, work); });
+}
+
+}  // namespace sparring::SPARRING_BACKEND

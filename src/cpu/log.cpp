@@ -1,9 +1,9 @@
 // The log product.
+#include "core/entry_points.h"
 #include "cpu/direct.h"
-#include "cpu/kernels.h"
 #include "cpu/lines.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
 
 // The shift and the span of each column of one matrix.
@@ -107,18 +107,13 @@ LogResult<T> log_line(const Line<T>& line) {
 
 template <class T>
 void log_product(const Call& call, const Product<T>& product) {
-  if (runs_as_lines<T>(product.out, product.depth())) {
-    return for_each_line(call, product.a, product.b,
-                         [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
-                           log_line(line).store_unshifted(product, matrix, row, column);
-                         });
-  }
-  const Product<T> oriented = prefers_transpose<T>(product.out) ? product.transposed() : product;
-  for_each_tile<T>(call, oriented.out, oriented.depth(),
-                   [&](const Tile& tile, const Workspace<T>& work) { log_tile(oriented, tile, work); });
+  const auto on_line = [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+    log_line(line).store_unshifted(product, matrix, row, column);
+  };
+  run_product(call, product, on_line, log_tile<T>);
 }
 
 template void log_product(const Call&, const Product<float>&);
 template void log_product(const Call&, const Product<double>&);
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

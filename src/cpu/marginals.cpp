@@ -1,10 +1,10 @@
 // The derivatives of the log product.
 #include <vector>
 
+#include "core/entry_points.h"
 #include "cpu/direct.h"
-#include "cpu/kernels.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
 
 // The vector of an optional factor, which is 1 where absent.
@@ -200,4 +200,4 @@ void marginals(const Call& call, const Marginals<T>& problem) {
 template void marginals(const Call&, const Marginals<float>&);
 template void marginals(const Call&, const Marginals<double>&);
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -9,7 +9,7 @@
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 // Also the most terms that are ever summed in a row, which bounds the drift of a float32 sum by 2^-16.
 inline constexpr int kBlockDepth = 256;
@@ -105,6 +105,9 @@ struct Workspace {
   T* extra;
   int64_t pitch;
 
+  [[nodiscard]] Matrices<const T> matrix(int64_t rows, int64_t columns) const {
+    return {{{1, rows, columns}, 0, pitch, 1}, cells};
+  }
   [[nodiscard]] SPARRING_INLINE T* cell(int64_t row, int64_t column) const { return cells + row * pitch + column; }
   [[nodiscard]] SPARRING_INLINE T* extra_cell(int64_t row, int64_t column) const {
     return extra + row * pitch + column;
@@ -220,10 +223,18 @@ struct Unchanged {
   }
 };
 
-// Where a vector of row k of the right operand goes, in a block of `depth` rows.
+// Functions (vector, row, column) that put a vector of either operand in its packed place, in a block of `depth` terms.
 template <class T>
-SPARRING_INLINE T* packed_y_slot(T* packed_y, int depth, int64_t k, uint64_t column) {
-  return packed_y + (column / kPanelWidth<T> * depth + k) * kPanelWidth<T> + column % kPanelWidth<T>;
+SPARRING_INLINE auto into_packed_x(const Workspace<T>& work) {
+  return [packed = work.packed_x](Vec<T> values, int64_t row, int64_t k)
+             __attribute__((always_inline)) { store(packed + row * kPackedPitch<T> + k, values); };
+}
+
+template <class T>
+SPARRING_INLINE auto into_packed_y(const Workspace<T>& work, int depth) {
+  return [packed = work.packed_y, depth](Vec<T> values, int64_t k, uint64_t column) __attribute__((always_inline)) {
+    store(packed + (column / kPanelWidth<T> * depth + k) * kPanelWidth<T> + column % kPanelWidth<T>, values);
+  };
 }
 
 // One block of the depth, whose right operand is packed. pack_rows(top, height, depth) puts those rows of the left
@@ -250,9 +261,9 @@ template <class Rule, class T, class PackRows, class PackY>
 void multiply_block(const Workspace<T>& work, int64_t rows, const PackRows& pack_rows, const Matrices<const T>& y,
                     const PackY& pack_y, int64_t first) {
   const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, y.rows - first));
-  T* const packed_y = work.packed_y;
+  const auto put = into_packed_y(work, depth);
   for_each_vector<T>(y.block(0, first, 0, depth, y.columns), 0, [&](Vec<T> values, int64_t k, uint64_t column) {
-    store(packed_y_slot(packed_y, depth, k, column), pack_y(values, first + k, column));
+    put(pack_y(values, first + k, column), k, column);
   });
   multiply_packed<Rule>(work, rows, y.columns, pack_rows, first, depth);
 }
@@ -260,10 +271,10 @@ void multiply_block(const Workspace<T>& work, int64_t rows, const PackRows& pack
 template <class Rule, class T, class PackX, class PackY>
 void multiply_block(const Workspace<T>& work, const Matrices<const T>& x, const PackX& pack_x,
                     const Matrices<const T>& y, const PackY& pack_y, int64_t first) {
-  T* const packed_x = work.packed_x;
+  const auto put = into_packed_x(work);
   const auto pack_rows = [&](int64_t top, int64_t height, int depth) {
     for_each_vector<T>(x.block(0, top, first, height, depth), 0, [&](Vec<T> values, int64_t row, int64_t k) {
-      store(packed_x + row * kPackedPitch<T> + k, pack_x(values, top + row, first + k));
+      put(pack_x(values, top + row, first + k), row, k);
     });
   };
   multiply_block<Rule>(work, x.rows, pack_rows, y, pack_y, first);
@@ -328,7 +339,7 @@ SPARRING_INLINE void for_each_cell(const Tile& tile, const Visit& visit) {
 // Copies the workspace's cells to a tile of the result, whichever way that runs in memory.
 template <class T>
 void store_cells(const Workspace<T>& work, const Matrices<T>& result) {
-  const Matrices<const T> cells{{result.shape(), 0, work.pitch, 1}, work.cells};
+  const Matrices<const T> cells = work.matrix(result.rows, result.columns);
   const bool along_rows = result.runs_along_rows();
   const Matrices<T> target = along_rows ? result : result.transposed();
   for_each_vector<T>(along_rows ? cells : cells.transposed(), 0,
@@ -342,4 +353,4 @@ bool prefers_transpose(const Layout& out) {
   return !out.runs_along_rows();
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

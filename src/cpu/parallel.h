@@ -6,7 +6,7 @@
 #include "core/backend.h"
 #include "core/threads.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 // How many threads are worth waking for `work` simple operations.
 inline int threads_for(const Call& call, double work) {
@@ -45,4 +45,4 @@ void parallel_rows(const Call& call, Shape shape, double work_per_element, const
   });
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -1,8 +1,8 @@
 // The ordinary product.
-#include "cpu/kernels.h"
+#include "core/entry_points.h"
 #include "cpu/lines.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
 
 template <class T>
@@ -17,18 +17,10 @@ T dot(const Line<T>& line) {
 }
 
 template <class T>
-void real_product(const Call& call, const Product<T>& product) {
-  if (runs_as_lines<T>(product.out, product.depth())) {
-    return for_each_line(call, product.a, product.b,
-                         [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
-                           product.out(matrix, row, column) = dot(line);
-                         });
-  }
-  for_each_tile<T>(call, product.out, product.depth(), [&](const Tile& tile, const Workspace<T>& work) {
-    tile.prefetch_next(product.a, product.b, product.out);
-    gemm_tile(work, tile.rows_of(product.a), Unchanged{}, tile.columns_of(product.b), Unchanged{});
-    store_cells(work, tile.of(product.out));
-  });
+void real_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
+  tile.prefetch_next(product.a, product.b, product.out);
+  gemm_tile(work, tile.rows_of(product.a), Unchanged{}, tile.columns_of(product.b), Unchanged{});
+  store_cells(work, tile.of(product.out));
 }
 
 }  // namespace
@@ -36,8 +28,11 @@ void real_product(const Call& call, const Product<T>& product) {
 void gemm(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out) {
   with_compute_type(out.dtype, [&]<class T>(T) {
     const Product<T> product{a.as<const T>(), b.as<const T>(), out.as<T>(), {}, {}};
-    real_product(call, prefers_transpose<T>(out) ? product.transposed() : product);
+    const auto on_line = [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+      product.out(matrix, row, column) = dot(line);
+    };
+    run_product(call, product, on_line, real_tile<T>);
   });
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

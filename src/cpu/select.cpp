@@ -1,17 +1,11 @@
 // The max and min products, and their gradient.
+#include "core/entry_points.h"
 #include "core/semirings.h"
-#include "cpu/kernels.h"
 #include "cpu/lines.h"
 #include "cpu/simd_math.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
-
-// `holder`, unless the challenger beats it: one max or min instruction.
-template <class S, class T>
-SPARRING_INLINE Vec<T> better_of(Vec<T> challenger, Vec<T> holder) {
-  return S::beats(challenger, holder) ? challenger : holder;
-}
 
 template <class T>
 SPARRING_INLINE void store_indices(const Matrices<int64_t>& target, int64_t row, int64_t column, Ints<T> values) {
@@ -34,7 +28,7 @@ struct BestRule {
     return fresh ? splat<T>(S::kEmpty) : load(work.cells + offset);
   }
   SPARRING_INLINE static void step(Cell& best, Vec<T> x, Vec<T> y, Ints<T> /*k*/) {
-    best = better_of<S, T>(S::times(x, y), best);
+    best = better_of<S>(S::times(x, y), best);
   }
   SPARRING_INLINE static void finish(Cell best, const Workspace<T>& work, int64_t offset, bool /*fresh*/) {
     store(work.cells + offset, best);
@@ -57,7 +51,7 @@ struct WinnerRule {
   SPARRING_INLINE static void step(Cell& cell, Vec<T> x, Vec<T> y, Ints<T> k) {
     const Vec<T> term = S::times(x, y);
     cell.k = S::beats(term, cell.best) ? k : cell.k;
-    cell.best = better_of<S, T>(term, cell.best);
+    cell.best = better_of<S>(term, cell.best);
   }
   SPARRING_INLINE static void finish(Cell cell, const Workspace<T>& work, int64_t offset, bool /*fresh*/) {
     store(work.cells + offset, cell.best);
@@ -129,16 +123,11 @@ void select_line(const Product<T>& product, const Line<T>& line, int64_t matrix,
 
 template <class S, class T>
 void select(const Call& call, const Product<T>& product) {
-  if (runs_as_lines<T>(product.out, product.depth())) {
-    return for_each_line(call, product.a, product.b,
-                         [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
-                           select_line<S>(product, line, matrix, row, column);
-                         });
-  }
-  const Product<T> oriented = prefers_transpose<T>(product.out) ? product.transposed() : product;
-  const auto run = product.indices ? select_tile<S, T, WinnerRule<S, T>> : select_tile<S, T, BestRule<S, T>>;
-  for_each_tile<T>(call, oriented.out, oriented.depth(),
-                   [&](const Tile& tile, const Workspace<T>& work) { run(oriented, tile, work); });
+  const auto on_line = [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
+    select_line<S>(product, line, matrix, row, column);
+  };
+  run_product(call, product, on_line,
+              product.indices ? select_tile<S, T, WinnerRule<S, T>> : select_tile<S, T, BestRule<S, T>>);
 }
 
 // Each task owns whole rows of grad_a or whole columns of grad_b, so the order of additions is fixed.
@@ -192,4 +181,4 @@ template void select_product(const Call&, Semiring, const Product<double>&);
 template void scatter(const Call&, Semiring, const Scatter<float>&, const Bands&);
 template void scatter(const Call&, Semiring, const Scatter<double>&, const Bands&);
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

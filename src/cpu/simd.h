@@ -1,6 +1,6 @@
 // Vectors of the instruction set that this file is being compiled for.
 //
-// Everything in src/cpu is compiled once for each instruction set, into the namespace that SPARRING_ISA names.
+// Everything in src/cpu is compiled once for each instruction set, into the namespace that SPARRING_BACKEND names.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 #include "core/matrices.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 #if defined(__AVX512F__)
 inline constexpr int kVectorBytes = 64;
@@ -234,4 +234,4 @@ class FlushSubnormals {
 #endif
 };
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

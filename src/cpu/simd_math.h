@@ -5,7 +5,7 @@
 
 #include "cpu/simd.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 template <class T>
 struct FloatFormat {
@@ -71,7 +71,7 @@ SPARRING_INLINE Ints<T> is_finite(Vec<T> x) {
 template <class T>
 struct VectorMath {
   using Scalar = T;
-  SPARRING_INLINE static Vec<T> exp(Vec<T> x) { return SPARRING_ISA::exp<T>(x); }
+  SPARRING_INLINE static Vec<T> exp(Vec<T> x) { return SPARRING_BACKEND::exp<T>(x); }
   SPARRING_INLINE static Vec<T> reciprocal(Vec<T> x) { return 1 / x; }
   SPARRING_INLINE static Vec<T> erfc(Vec<T> x) {
     for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = std::erfc(x[lane]);
@@ -105,4 +105,4 @@ SPARRING_INLINE Vec<T> derivative_factors(Vec<T> score, Vec<T> shift) {
   return exp<T>(at_most(score - shift, Vec<T>{}));
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -3,7 +3,7 @@
 
 #include "cpu/simd.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 // Loads a vector's worth of small integers.
 template <class T, class Small>
@@ -132,4 +132,4 @@ void store_any(const AnyMatrices& target, int64_t row, int64_t column, Vec<T> va
   });
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

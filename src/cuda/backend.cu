@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/kernels.h"
+#include "core/entry_points.h"
 #include "cuda/runtime.cuh"
 
 namespace sparring::cuda {
@@ -58,10 +58,6 @@ int64_t fetch(const Call& call, const int64_t* source) {
   return value;
 }
 
-template <class T>
-constexpr SemiringKernels<T> kKernels{log_product<T>, select_product<T>, draw<T>,      marginals<T>,
-                                      scatter<T>,     band_product<T>,   band_draw<T>, band_marginals<T>};
-
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -101,8 +97,8 @@ extern "C" SPARRING_API const sparring::Backend* sparring_cuda_backend() {
       .fetch = fetch,
       .gemm = gemm,
       .gemm_takes_half_types = true,
-      .float32 = kKernels<float>,
-      .float64 = kKernels<double>,
+      .float32 = kSemiringKernels<float>,
+      .float64 = kSemiringKernels<double>,
       .linear = linear_kernels,
       .blocks = block_kernels,
       .chains = chain_kernels,

@@ -6,8 +6,8 @@
 //   x_from(corner), y_from(corner)  a Source of an operand's lines, from (line, k) = corner on
 //   x_of(raw), y_of(raw)          an element, from what its Source loaded
 //   start(own), step(cell, x, y, k), drain(cell), result(cell)
-//   out_from(corner)              a function (place, result, shift) that stores, or returns false to ask for
-//   `exact` exact                         a reduction, as in lines.cuh
+//   out_from(corner)              a function (place, result, shift) that stores, or returns false to ask for `exact`
+//   exact                         a reduction, as in lines.cuh
 #pragma once
 
 #include "cuda/direct_marginals.cuh"
@@ -18,6 +18,17 @@ namespace sparring::cuda::band {
 // The element `along` steps down the diagonal from (row, column). Loops that vary `along` alone have cheap addresses.
 struct Place {
   int row, column, along;
+};
+
+// Whether neighbours along a row of an unfolded band are the nearer in memory.
+SPARRING_INLINE bool is_along_rows(const Layout& layout) {
+  return std::abs(layout.column_stride) <= std::abs(layout.row_stride);
+}
+
+// Four neighbouring lines at one k.
+template <class Element>
+struct alignas(16) Four {
+  Element line[4];
 };
 
 // For factors that fit in an int: one instruction.
@@ -40,14 +51,15 @@ struct Window {
     return data[row * row_stride + column * column_stride];
   }
   __device__ __forceinline__ T& operator[](Place at) const {
-    return (&(*this)(at.row, at.column))[at.along * (row_stride + column_stride)];
+    return (&(*this)(at.row, at.column))[wide_product(at.along, row_stride + column_stride)];
   }
 };
 
-// N arrays that are read together, for one element of an operand.
-template <class T, int N>
+// N arrays that are read together, for one element of an operand. Only the first Varying change along a line.
+template <class T, int N, int Varying = N>
 struct Source {
   static constexpr int kArrays = N;
+  static constexpr int kVarying = Varying;
   struct Raw {
     T item[N];
   };
@@ -56,11 +68,10 @@ struct Source {
     const T* first[N];
     int step[N];
 
-    __device__ __forceinline__ Raw operator[](int n) const {
-      Raw raw;
+    template <int First = 0, int End = N>
+    __device__ __forceinline__ void load(Raw& raw, int n) const {
 #pragma unroll
-      for (int array = 0; array < N; ++array) raw.item[array] = __ldg(first[array] + n * step[array]);
-      return raw;
+      for (int array = First; array < End; ++array) raw.item[array] = __ldg(first[array] + n * step[array]);
     }
   };
 
@@ -107,6 +118,11 @@ struct PlainRule {
   static constexpr bool kReadsOwn = false;
   static constexpr bool kWatches = false;
   static constexpr bool kShiftsLines = false;
+  // Whether strips may try `brief_x_of` and `add_factored`, and whether tiles may add the terms on the tensor cores.
+  static constexpr bool kFactors = false;
+  static constexpr bool kSuitsTensorCores = false;
+  // Whether it has `x_shift` and `y_shift`, whose sums tiles pass on as the shift.
+  static constexpr bool kHasShifts = false;
 
   Matrices<const T> x, y;  // y is transposed, so that both are lines by depth
   Layout out;
@@ -246,22 +262,17 @@ struct LogRule : PlainRule<T> {
 template <class T, bool Records>
 struct ShiftedLogRule : LogRule<T, Records> {
   static constexpr bool kShiftsLines = false;
+  static constexpr bool kSuitsTensorCores = sizeof(T) == 4;
+  static constexpr bool kHasShifts = true;
+  using Shifted = Source<T, 2, 1>;
   Matrices<const T> x_shift, y_shift;
 
   __device__ static T x_padding() { return 0; }
   __device__ static T y_padding() { return 0; }
-  __device__ __forceinline__ auto x_from(Position corner) const { return source_at(corner, this->x, x_shift); }
-  __device__ __forceinline__ auto y_from(Position corner) const { return source_at(corner, this->y, y_shift); }
-  __device__ __forceinline__ static T x_of(typename Source<T, 2>::Raw raw) {
-    return fast_exp(raw.item[0] - raw.item[1]);
-  }
-  __device__ __forceinline__ static T y_of(typename Source<T, 2>::Raw raw) { return x_of(raw); }
-  __device__ __forceinline__ auto out_from(Position corner) const {
-    return [store = LogRule<T, Records>::out_from(corner), rows = Window(x_shift, {corner.matrix, corner.row, 0}),
-            columns = Window(y_shift, {corner.matrix, corner.column, 0})](Place at, T total, T) {
-      return store(at, total, rows(at.row + at.along, 0) + columns(at.column + at.along, 0));
-    };
-  }
+  __device__ __forceinline__ Shifted x_from(Position corner) const { return {{{this->x, corner}, {x_shift, corner}}}; }
+  __device__ __forceinline__ Shifted y_from(Position corner) const { return {{{this->y, corner}, {y_shift, corner}}}; }
+  __device__ __forceinline__ static T x_of(typename Shifted::Raw raw) { return fast_exp(raw.item[0] - raw.item[1]); }
+  __device__ __forceinline__ static T y_of(typename Shifted::Raw raw) { return x_of(raw); }
 };
 
 // The first-order gradient of a: its outputs are (i, k), and its terms run over j.
@@ -274,6 +285,7 @@ struct GradientRule : PlainRule<T> {
     T score, sum, total;
   };
   static constexpr bool kReadsOwn = true;
+  static constexpr bool kFactors = sizeof(T) == 4;
   SumOverColumns<T, false> exact;
 
   __device__ static X x_padding() { return {kInfinity<T>, 0}; }
@@ -297,6 +309,18 @@ struct GradientRule : PlainRule<T> {
       return {passes ? value : kInfinity<T>, passes ? scale : 0};
     }
   }
+  // A value under 64 is rounded so finely that its recorded sum is -1 to within 1e-5, and need not be read. An empty
+  // output has no weights. Any other clears `is_enough`.
+  __device__ __forceinline__ auto brief_x_from(Position corner) const {
+    return source_at(corner, this->x, exact.problem.record.value);
+  }
+  __device__ __forceinline__ static X brief_x_of(typename Source<T, 2>::Raw raw, bool& is_enough) {
+    const auto [factor, value] = raw.item;
+    const bool is_small = std::abs(value) < 64;
+    is_enough &= is_small | (value == -kInfinity<T>);
+    return {is_small ? value * kLog2E : kInfinity<T>, is_small ? factor : 0};
+  }
+
   __device__ __forceinline__ static Cell start(T own) { return {own, 0, 0}; }
   __device__ __forceinline__ static void step(Cell& cell, X weights, T other, int) {
     const T term = cell.score + other;
@@ -306,6 +330,50 @@ struct GradientRule : PlainRule<T> {
       cell.sum += weights.scale * fast_exp(term - weights.shift);
     }
   }
+
+  // Whether an output is small enough for a sum of two maxima to be rounded as finely as its terms were.
+  __device__ __forceinline__ static bool can_factor(X weights) {
+    return !(std::abs(weights.shift) > 256 * kLog2E) || weights.scale == 0;
+  }
+  // The steps from `begin` to `end` for 4 x 4 cells, with 8 exponentials each in place of 16. With r a row's highest
+  // score and c a step's, a weight is exp(a - r) * exp(r + c - value) * exp(b - c). The last factor is lifted so that
+  // a weight of over 2^-36 is never lost without an overflow. Returns false after one, and leaves the cells alone.
+  __device__ __forceinline__ static bool add_factored(Cell (&cells)[16], const Four<X>* x, const Four<T>* y, int begin,
+                                                      int end) {
+    constexpr float kLift = 38;
+    const auto highest = [](float p, float q, float r, float s) {
+      return fmaxf(fmaxf(p, q), fmaxf(r, fmaxf(s, -1e30F)));
+    };
+    float tops[4], sums[16] = {};
+#pragma unroll
+    for (int n = 0; n < 16; n += 4)
+      tops[n / 4] = highest(cells[n].score, cells[n + 1].score, cells[n + 2].score, cells[n + 3].score);
+#pragma unroll 2
+    for (int k = begin; k < end; ++k) {
+      const Four<X> xs = x[k];
+      const Four<T> ys = y[k];
+      const float top = highest(ys.line[0], ys.line[1], ys.line[2], ys.line[3]);
+      float left[4], right[4];
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        left[n] = xs.line[n].scale * fast_exp2(fmaf(tops[n] + top, kLog2E, -xs.line[n].shift));
+        right[n] = fast_exp2(fmaf(ys.line[n] - top, kLog2E, kLift));
+      }
+#pragma unroll
+      for (int n = 0; n < 16; ++n) sums[n] += left[n / 4] * right[n % 4];
+    }
+    float size = 0;
+#pragma unroll
+    for (const float sum : sums) size += fabsf(sum);
+    if (!(size < kInfinity<float>)) return false;
+#pragma unroll
+    for (int n = 0; n < 16; ++n) {
+      const float root = fast_exp2(fmaf(cells[n].score - tops[n / 4], kLog2E / 2, -kLift / 2));
+      cells[n].sum = sums[n] * root * root;
+    }
+    return true;
+  }
+
   __device__ __forceinline__ static void drain(Cell& cell) { cell = {cell.score, 0, cell.total + cell.sum}; }
   __device__ __forceinline__ static T result(Cell cell) { return cell.total + cell.sum; }
   __device__ __forceinline__ auto out_from(Position corner) const {
@@ -329,12 +397,6 @@ __device__ __forceinline__ void compute_exactly(const Rule& rule, const Bands& b
   accumulate<4>(state, rule.exact.line(at.matrix, at.row, at.column), terms.begin, 1, terms.end);
   rule.exact.finish(at.matrix, at.row, at.column, state);
 }
-
-// Four neighbouring lines at one k.
-template <class Element>
-struct alignas(16) Four {
-  Element line[4];
-};
 
 // An interval, counted from `origin` and cut to [0, limit].
 struct Span {

@@ -16,20 +16,27 @@ inline constexpr int kBlock = 9 * kWarp;
 struct Side {
   int lines;
   int width;
-  int pitch;     // odd, so that neighbouring groups use different banks
+  int pitch;     // bytes between groups: an odd multiple of 16, so that neighbouring groups use different banks
   int way_bits;  // log2 of how many groups the block walks at once
+  int step;      // in lines, from one such set of groups to the next
   bool along_depth;
   Divisor by_width;
 
   Side() = default;
-  Side(int lines, int64_t width, const Layout& layout)
+  Side(int lines, int64_t width, const Layout& layout, int element_bytes)
       : lines(lines),
         width(static_cast<int>(width)),
-        pitch((this->width + 3) | 1),
+        pitch((this->width + 3) * 4 * element_bytes | 16),
         way_bits(std::bit_width(static_cast<unsigned>(std::max(1, kBlock / (4 * this->width)))) - 1),
-        along_depth(std::abs(layout.column_stride) <= std::abs(layout.row_stride)),
+        step(4 << way_bits),
+        along_depth(is_along_rows(layout)),
         by_width(width) {}
-  [[nodiscard]] SPARRING_INLINE int size() const { return lines / 4 * pitch; }
+  [[nodiscard]] SPARRING_INLINE int bytes() const { return lines / 4 * pitch; }
+  template <class Element>
+  [[nodiscard]] SPARRING_INLINE Element* group(Element* first, int index) const {
+    using Byte = std::conditional_t<std::is_const_v<Element>, const char, char>;
+    return reinterpret_cast<Element*>(reinterpret_cast<Byte*>(first) + index * pitch);
+  }
 };
 
 struct Plan {
@@ -48,13 +55,14 @@ struct Plan {
 // shared memory as well as in global memory, and need no index arithmetic of their own.
 struct Trail {
   int line, k, step, count;
+  int skipped;  // steps before the first element
 };
 
 // Calls visit(trail) on trails that cover the elements that exist. Neighbouring threads get neighbours in memory.
 template <class Visit>
 __device__ __forceinline__ void walk(const Side& side, Span lines, Span depths, const Visit& visit) {
   const int step_bits = side.way_bits + 2;
-  const int step = 1 << step_bits;
+  const int step = side.step;
   for (int index = threadIdx.x; index < side.width << step_bits; index += kBlock) {
     const int major = side.by_width.divide(index);
     const int minor = major + (index - major * side.width);
@@ -62,7 +70,7 @@ __device__ __forceinline__ void walk(const Side& side, Span lines, Span depths, 
     const int k = side.along_depth ? minor : major;
     const int first = (max(max(lines.begin - line, depths.begin - k), 0) + step - 1) >> step_bits;
     const int end = (min(lines.end - line, depths.end - k) + step - 1) >> step_bits;
-    if (first < end) visit(Trail{line + first * step, k + first * step, step, end - first});
+    if (first < end) visit(Trail{line + first * step, k + first * step, step, end - first, first});
   }
 }
 
@@ -76,7 +84,8 @@ struct Spaced {
 
 template <class Element>
 __device__ __forceinline__ Spaced<Element> in_groups(Four<Element>* groups, const Side& side, Trail trail) {
-  return {groups[(trail.line >> 2) * (side.pitch - 4) + trail.k].line + (trail.line & 3), trail.step * side.pitch};
+  return {side.group(groups, trail.line >> 2)[trail.k - (trail.line & ~3)].line + (trail.line & 3),
+          static_cast<int>((trail.step >> 2) * (side.pitch / sizeof(Element)))};
 }
 
 template <class Result>
@@ -89,21 +98,29 @@ template <class Arrays, class Element, class Convert>
 __device__ __forceinline__ void stage(const Arrays& source, Trail trail, Spaced<Element> target,
                                       const Convert& convert) {
   const auto run = source.run(trail.line, trail.k, trail.step, trail.step);
+  // Lanes that skipped different steps would be in different rows of memory, so they catch up by going round.
+  const bool goes_round = (trail.count & (trail.count - 1)) == 0;
+  const int lag = goes_round ? trail.skipped : 0, last = goes_round ? trail.count - 1 : -1;
 #pragma unroll(Arrays::kArrays == 1 ? 4 : 8)
   for (int n = 0; n < trail.count; ++n) {
     if constexpr (Arrays::kArrays == 1) {
       copy_async(&target[n], run.first[0] + n * run.step[0]);
     } else {
-      target[n] = convert(run[n]);
+      typename Arrays::Raw raw;
+      run.load(raw, (n - lag) & last);
+      target[(n - lag) & last] = convert(raw);
     }
   }
 }
 
 template <class Element>
 __device__ __forceinline__ void pad(Four<Element>* groups, const Side& side, Element padding) {
+  Run<Element, 16 / sizeof(Element)> piece;
+#pragma unroll
+  for (Element& item : piece.item) item = padding;
 #pragma unroll 1
-  for (int index = threadIdx.x; index < side.size(); index += kBlock)
-    groups[index] = {{padding, padding, padding, padding}};
+  for (int index = threadIdx.x; index < side.bytes() >> 4; index += kBlock)
+    reinterpret_cast<uint4*>(groups)[index] = reinterpret_bits<uint4>(piece);
 }
 
 // Looks over the elements that this thread staged.
@@ -125,7 +142,7 @@ __device__ __forceinline__ void shift_lines(const Plan& plan, Four<T>* x, Four<T
     const bool of_x = line < plan.x.lines;
     const int own = of_x ? line : line - plan.x.lines;
     const int count = (of_x ? plan.x.width : plan.y.width) + 3;
-    T* values = (of_x ? x + (own >> 2) * plan.x.pitch : y + (own >> 2) * plan.y.pitch)->line + (own & 3);
+    T* values = (of_x ? plan.x.group(x, own >> 2) : plan.y.group(y, own >> 2))->line + (own & 3);
     Extent<T> extent;
 #pragma unroll 4
     for (int k = 0; k < count; ++k) extent.highest = std::fmax(extent.highest, values[4 * k]);
@@ -138,13 +155,14 @@ __device__ __forceinline__ void shift_lines(const Plan& plan, Four<T>* x, Four<T
 
 template <class Rule>
 __device__ __forceinline__ void multiply(const Plan& plan, const Four<typename Rule::X>* x,
-                                         const Four<typename Rule::Value>* y, int lag, typename Rule::Result* results) {
+                                         const Four<typename Rule::Value>* y, int lag, typename Rule::Result* results,
+                                         bool may_factor) {
   for (int task = threadIdx.x; task < plan.diagonals << plan.group_bits; task += kBlock) {
     const int diagonal = task >> plan.group_bits;
     const int group = task - (diagonal << plan.group_bits);
     const int offset = lag - 4 * diagonal;
-    const auto* left = x + group * plan.x.pitch;
-    const auto* right = y + (group + diagonal) * plan.y.pitch + offset;
+    const auto* left = plan.x.group(x, group);
+    const auto* right = plan.y.group(y, group + diagonal) + offset;
     auto* own = results + plan.result_slot(4 * group, 4 * diagonal);
     const auto each_cell = [&](const auto& visit) {
 #pragma unroll
@@ -156,11 +174,19 @@ __device__ __forceinline__ void multiply(const Plan& plan, const Four<typename R
 
     typename Rule::Cell cells[16];
     each_cell([&](int n, bool stored, int at) {
-      cells[n] = Rule::start(Rule::kReadsOwn && stored ? own[at] : typename Rule::Result{});
+      if constexpr (Rule::kReadsOwn) {
+        cells[n] = Rule::start(stored ? own[at] : Rule::y_padding());
+      } else {
+        cells[n] = Rule::start({});
+      }
     });
     const int end = min(plan.x.width + 3, plan.y.width + 3 - offset);
+    int begin = max(0, -offset);
+    if constexpr (Rule::kFactors) {
+      if (may_factor && Rule::add_factored(cells, left, right, begin, end)) begin = end;
+    }
 #pragma unroll 2
-    for (int k = max(0, -offset); k < end; ++k) {
+    for (int k = begin; k < end; ++k) {
       const auto xs = left[k];
       const auto ys = right[k];
 #pragma unroll
@@ -177,8 +203,8 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Value) == 4 ? (R
     kernel(const __grid_constant__ Rule rule, const __grid_constant__ Bands bands, const __grid_constant__ Plan plan) {
   using T = typename Rule::Value;
   auto* x = dynamic_shared<Four<typename Rule::X>>();
-  auto* y = reinterpret_cast<Four<T>*>(x + plan.x.size());
-  auto* shifts = reinterpret_cast<T*>(y + plan.y.size());
+  auto* y = reinterpret_cast<Four<T>*>(dynamic_shared<char>() + plan.x.bytes());
+  auto* shifts = reinterpret_cast<T*>(dynamic_shared<char>() + plan.x.bytes() + plan.y.bytes());
   auto* results = reinterpret_cast<typename Rule::Result*>(shifts + plan.x.lines + plan.y.lines);
 
   const unsigned matrix = plan.by_strips.divide(blockIdx.x);
@@ -195,6 +221,11 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Value) == 4 ? (R
 
   pad(x, plan.x, Rule::x_padding());
   pad(y, plan.y, Rule::y_padding());
+  if constexpr (Rule::kReadsOwn) {
+    const bool is_cut = rows.end < plan.x.lines || columns.begin > 0 || columns.end < plan.y.lines;
+    for (int slot = threadIdx.x; is_cut && slot < plan.result_slot(plan.x.lines, 0); slot += kBlock)
+      results[slot] = Rule::y_padding();
+  }
   __syncthreads();
   walk(plan.y, columns, y_depths, [&](Trail trail) {
     stage(rule.y_from({matrix, left, y_first}), trail, in_groups(y, plan.y, trail), Nothing{});
@@ -203,36 +234,49 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Value) == 4 ? (R
     walk(plan.out, rows, columns,
          [&](Trail trail) { stage(rule.own_from(corner), trail, in_results(results, plan, trail), Nothing{}); });
   }
+  bool may_factor = Rule::kFactors;
   walk(plan.x, rows, x_depths, [&](Trail trail) {
-    stage(rule.x_from({matrix, top, x_first}), trail, in_groups(x, plan.x, trail),
-          [](auto raw) { return Rule::x_of(raw); });
+    if constexpr (Rule::kFactors) {
+      bool is_enough = true;
+      stage(rule.brief_x_from({matrix, top, x_first}), trail, in_groups(x, plan.x, trail),
+            [&](auto raw) { return Rule::brief_x_of(raw, is_enough); });
+      if (is_enough) return;
+    }
+    stage(rule.x_from({matrix, top, x_first}), trail, in_groups(x, plan.x, trail), [&](auto raw) {
+      const auto element = Rule::x_of(raw);
+      if constexpr (Rule::kFactors) may_factor &= Rule::can_factor(element);
+      return element;
+    });
   });
   commit_copies();
   await_copies<0>();
   bool spoilt = false;
   if constexpr (Rule::kWatches)
     spoilt = Rule::spoils(watch(x, plan.x, rows, x_depths), watch(y, plan.y, columns, y_depths));
-  __syncthreads();
+  if constexpr (Rule::kFactors) {
+    may_factor = __syncthreads_and(may_factor);
+  } else {
+    __syncthreads();
+  }
   if constexpr (Rule::kShiftsLines) shift_lines(plan, x, y, shifts);
 
-  multiply<Rule>(plan, x, y, x_first - y_first, results);
+  multiply<Rule>(plan, x, y, x_first - y_first, results, may_factor);
   __syncthreads();
 
   const auto store = output_store(rule, corner, x_first);
   walk(plan.out, rows, columns, [&](Trail trail) {
     const auto own = in_results(results, plan, trail);
-    const auto stored = [&](int n) {
-      const int along = n * trail.step;
+    const auto stored = [&](int n, int along) {
       const T shift = Rule::kShiftsLines ? (shifts + trail.line)[along] + (shifts + plan.x.lines + trail.k)[along] : 0;
       return store(Place{trail.line, trail.k, along}, own[n], shift);
     };
     bool all_stored = !spoilt;
 #pragma unroll 4
-    for (int n = 0; n < trail.count; ++n) all_stored &= stored(n);
+    for (int n = 0, along = 0; n < trail.count; ++n, along += trail.step) all_stored &= stored(n, along);
 #pragma unroll 1
-    for (int n = 0; !all_stored && n < trail.count; ++n) {
-      if (stored(n) && !spoilt) continue;
-      compute_exactly(rule, bands, {matrix, top + trail.line + n * trail.step, left + trail.k + n * trail.step});
+    for (int n = 0, along = 0; !all_stored && n < trail.count; ++n, along += trail.step) {
+      if (stored(n, along) && !spoilt) continue;
+      compute_exactly(rule, bands, {matrix, top + trail.line + along, left + trail.k + along});
     }
   });
 }
@@ -249,13 +293,12 @@ bool run(const Call& call, const Rule& rule, const Bands& bands) {
     Plan plan;
     plan.diagonals = static_cast<int>(ceil_div(bands.out.width() + 3, 4));
     plan.group_bits = std::countr_zero(static_cast<unsigned>(rows / 4));
-    plan.x = Side(rows, bands.a.width(), rule.x);
-    plan.y = Side(rows + 4 * (plan.diagonals - 1), bands.b.width(), rule.y);
-    plan.out = Side(rows, bands.out.width(), rule.out);
+    plan.x = Side(rows, bands.a.width(), rule.x, sizeof(typename Rule::X));
+    plan.y = Side(rows + 4 * (plan.diagonals - 1), bands.b.width(), rule.y, sizeof(T));
+    plan.out = Side(rows, bands.out.width(), rule.out, 0);
     plan.strips = static_cast<int>(ceil_div(rule.out.rows, rows));
     plan.by_strips = Divisor(plan.strips);
-    plan.bytes = static_cast<int>(plan.x.size() * sizeof(Four<typename Rule::X>) + plan.y.size() * sizeof(Four<T>) +
-                                  (plan.x.lines + plan.y.lines) * sizeof(T) +
+    plan.bytes = static_cast<int>(plan.x.bytes() + plan.y.bytes() + (plan.x.lines + plan.y.lines) * sizeof(T) +
                                   plan.result_slot(rows, 0) * sizeof(typename Rule::Result));
     const bool fills_gpu = rule.out.batch * plan.strips >= 2 * gpu(call).multiprocessors;
     const int room = Rule::kReadsOwn ? kRoomyBytes * 4 / 3 : kRoomyBytes;

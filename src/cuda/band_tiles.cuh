@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/band_rules.cuh"
+#include "cuda/fragments.cuh"
 
 namespace sparring::cuda::band::tiles {
 
@@ -26,14 +27,19 @@ class Share {
                                    int64_t first_line, int64_t first, int length)
       : lines_(static_cast<int>(at_most<int64_t>(layout.rows - first_line, kTile))),
         diagonals_(band.reach(Interval::of(first_line)), first - kTile, length + kStep + kTile) {
-    const bool along_depth = std::abs(layout.column_stride) <= std::abs(layout.row_stride);
+    const bool along_depth = is_along_rows(layout);
     line_ = along_depth ? threadIdx.x / kStep : threadIdx.x % kTile;
     k_ = along_depth ? threadIdx.x % kStep : threadIdx.x / kTile;
     line_step_ = along_depth ? kBlock / kStep : 0;
     k_step_ = along_depth ? 0 : kBlock / kTile;
     run_ = source.run(line_, k_, line_step_, k_step_);
 #pragma unroll
-    for (int array = 0; array < Arrays::kArrays; ++array) advance_[array] = kStep * source.windows[array].column_stride;
+    for (int array = 0; array < Arrays::kVarying; ++array)
+      advance_[array] = kStep * source.windows[array].column_stride;
+#pragma unroll
+    for (int n = 0; n < kPerThread; ++n) {
+      if (line_ + n * line_step_ < lines_) run_.template load<Arrays::kVarying, Arrays::kArrays>(values_[n], n);
+    }
   }
 
   // Starts the loads of the step at `first`, which follows the one before.
@@ -43,20 +49,20 @@ class Share {
     if (whole) {
       exists_ = kAll;
 #pragma unroll
-      for (int n = 0; n < kPerThread; ++n) values_[n] = run_[n];
+      for (int n = 0; n < kPerThread; ++n) run_.template load<0, Arrays::kVarying>(values_[n], n);
     } else {
       exists_ = 0;
 #pragma unroll
       for (int n = 0; n < kPerThread; ++n) {
         const int line = line_ + n * line_step_, k = first + k_ + n * k_step_;
         if ((line < lines_) & (k < length) & diagonals_.has(k - line + kTile)) {
-          values_[n] = run_[n];
+          run_.template load<0, Arrays::kVarying>(values_[n], n);
           exists_ |= 1U << n;
         }
       }
     }
 #pragma unroll
-    for (int array = 0; array < Arrays::kArrays; ++array) run_.first[array] += advance_[array];
+    for (int array = 0; array < Arrays::kVarying; ++array) run_.first[array] += advance_[array];
   }
 
   template <class Element, class Convert>
@@ -89,7 +95,7 @@ class Share {
   Span diagonals_;  // of k - line + kTile
   int line_, k_, line_step_, k_step_;
   typename Arrays::Run run_;
-  int advance_[Arrays::kArrays];
+  int advance_[Arrays::kVarying];
   // A slot that does not exist keeps an earlier element of this operand, or 0.
   typename Arrays::Raw values_[kPerThread] = {};
   unsigned exists_ = 0;
@@ -116,6 +122,39 @@ class Schedule {
   int64_t middle_;
 };
 
+// A warp's quarter of the tile, on the tensor cores. They take 10 bits of a float's mantissa, so each factor is split
+// in two, and three of the four products of parts are added. Lines are dealt so that a lane gets the sums of its own
+// cells.
+template <class Cell>
+__device__ __forceinline__ void add_eight_terms(Cell (&cells)[4][8], const Four<float>* x, const Four<float>* y) {
+  const auto load = [](uint32_t (&high)[2][4], uint32_t (&low)[2][4], const Four<float>* groups) {
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const Four<float> four = groups[(lane() % 4 * 2 + k) * kGroups + lane() / 4];
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        high[k][n] = __float_as_uint(four.line[n]) + 0x1000;  // so that losing the rest rounds it
+        low[k][n] = __float_as_uint(four.line[n] - __uint_as_float(high[k][n] & 0xffffe000U));
+      }
+    }
+  };
+  uint32_t x_high[2][4], x_low[2][4], y_high[2][4], y_low[2][4];
+  load(x_high, x_low, x);
+  load(y_high, y_low, y);
+  const auto add = [&](const uint32_t (&left)[2][4], const uint32_t (&right)[2][4]) {
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int row = n / 4 * 2, column = n % 4;
+      mma_floats(cells[row][column].sum, cells[row][column + 4].sum, cells[row + 1][column].sum,
+                 cells[row + 1][column + 4].sum, {left[0][row], left[0][row + 1], left[1][row], left[1][row + 1]},
+                 right[0][column], right[1][column]);
+    }
+  };
+  add(x_low, y_high);
+  add(x_high, y_low);
+  add(x_high, y_high);
+}
+
 template <class Rule>
 inline constexpr int kStageBytes =
     kStep * kGroups * (sizeof(Four<typename Rule::X>) + sizeof(Four<typename Rule::Value>));
@@ -137,8 +176,7 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 4   ? 5
 
   const int warp = threadIdx.x / kWarp;
   const int first_row = warp / 2 * kQuarter + threadIdx.x % kWarp / 4 * 4;
-  const int first_column = warp % 2 * kQuarter + threadIdx.x % 4 * 4;
-  const auto column_of = [&](int c) { return first_column + c / 4 * (kQuarter / 2) + c % 4; };
+  const int first_column = warp % 2 * kQuarter + threadIdx.x % 4 * 8;
   const auto quarter = [](int64_t begin, int half) {
     return Interval{begin + half * kQuarter, begin + (half + 1) * kQuarter};
   };
@@ -151,19 +189,31 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 4   ? 5
 
   // The results take the place of the stages, before and after them.
   auto* results = dynamic_shared<typename Rule::Result>();
-  const bool along_rows = std::abs(rule.out.column_stride) <= std::abs(rule.out.row_stride);
-  const Span diagonals(bands.out.reach(Interval::of(corner.row)), corner.column - kTile, 2 * kTile);
+  const bool along_rows = is_along_rows(rule.out);
   const int height = static_cast<int>(rows.size()), width = static_cast<int>(columns.size());
   const auto each_output = [&]<int AtOnce>(const auto& visit) {
+    constexpr int kStride = kBlock / kTile;
+    const int minor = threadIdx.x % kTile;
+    const Interval own_line = along_rows ? bands.out.transposed().reach(Interval::of(corner.column + minor))
+                                         : bands.out.reach(Interval::of(corner.row + minor));
+    const int majors = minor >= (along_rows ? width : height) ? 0 : along_rows ? height : width;
+    const Span present(own_line, along_rows ? corner.row : corner.column, majors);
+    const int row_step = along_rows ? kStride : 0, column_step = kStride - row_step;
+    int row = along_rows ? threadIdx.x / kTile : minor, column = along_rows ? minor : threadIdx.x / kTile;
 #pragma unroll AtOnce
-    for (int major = threadIdx.x / kTile; major < kTile; major += kBlock / kTile) {
-      const int row = along_rows ? major : threadIdx.x % kTile;
-      const int column = along_rows ? threadIdx.x % kTile : major;
-      if (row < height && column < width && diagonals.has(column - row + kTile)) {
-        visit(row, column, results[row * kResultPitch + column]);
-      }
+    for (int major = threadIdx.x / kTile; major < kTile; major += kStride, row += row_step, column += column_step) {
+      if (present.has(major)) visit(row, column, results[row * kResultPitch + column]);
     }
   };
+  __shared__ T shifts[Rule::kHasShifts ? 2 : 1][Rule::kHasShifts ? kTile : 1];
+  if constexpr (Rule::kHasShifts) {
+    const bool of_x = threadIdx.x < kTile;
+    const int line = threadIdx.x % kTile;
+    if (line < (of_x ? height : width)) {
+      shifts[!of_x][line] =
+          of_x ? rule.x_shift(tile.matrix, corner.row + line, 0) : rule.y_shift(tile.matrix, corner.column + line, 0);
+    }
+  }
   if constexpr (Rule::kReadsOwn) {
     const auto own = rule.own_from(corner).windows[0];
     each_output.template operator()<8>([&](int row, int column, T& slot) { slot = own(row, column); });
@@ -172,7 +222,7 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 4   ? 5
   typename Rule::Cell cells[4][8];
 #pragma unroll
   for (int n = 0; n < 32; ++n) {
-    const int at = (first_row + n / 8) * kResultPitch + column_of(n % 8);
+    const int at = (first_row + n / 8) * kResultPitch + first_column + n % 8;
     cells[n / 8][n % 8] = Rule::start(Rule::kReadsOwn ? results[at] : typename Rule::Result{});
   }
   if constexpr (Rule::kReadsOwn) __syncthreads();
@@ -200,15 +250,21 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 4   ? 5
     }
 
     const int end = min(own_depths.end - first, kStep);
+    constexpr int kTerms = Rule::kSuitsTensorCores ? 8 : 4;
 #pragma unroll 1
-    for (int four = max(own_depths.begin - first, 0) & ~3; four < end; four += 4) {
+    for (int run = max(own_depths.begin - first, 0) & -kTerms; run < end; run += kTerms) {
+      if constexpr (Rule::kSuitsTensorCores) {
+        add_eight_terms(cells, x + run * kGroups + warp / 2 * (kQuarter / 4),
+                        y + run * kGroups + warp % 2 * (kQuarter / 4));
+      } else {
 #pragma unroll
-      for (int k = four; k < four + 4; ++k) {
-        const Four<X> xs = x[k * kGroups + first_row / 4];
-        const Four<T> ys[] = {y[k * kGroups + column_of(0) / 4], y[k * kGroups + column_of(4) / 4]};
+        for (int k = run; k < run + kTerms; ++k) {
+          const Four<X> xs = x[k * kGroups + first_row / 4];
+          const Four<T> ys[] = {y[k * kGroups + first_column / 4], y[k * kGroups + first_column / 4 + 1]};
 #pragma unroll
-        for (int n = 0; n < 32; ++n)
-          Rule::step(cells[n / 8][n % 8], xs.line[n / 8], ys[n / 4 % 2].line[n % 4], first + k);
+          for (int n = 0; n < 32; ++n)
+            Rule::step(cells[n / 8][n % 8], xs.line[n / 8], ys[n / 4 % 2].line[n % 4], first + k);
+        }
       }
     }
     if ((first + kStep) % kDrainDepth == 0) {
@@ -222,20 +278,22 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Cell) <= 4   ? 5
   __syncthreads();
 #pragma unroll
   for (int n = 0; n < 32; ++n) {
-    results[(first_row + n / 8) * kResultPitch + column_of(n % 8)] = Rule::result(cells[n / 8][n % 8]);
+    results[(first_row + n / 8) * kResultPitch + first_column + n % 8] = Rule::result(cells[n / 8][n % 8]);
   }
   __syncthreads();
 
-  const auto store = output_store(rule, corner, depths.begin);
+  const auto stored = [&, store = output_store(rule, corner, depths.begin)](int row, int column, auto result) {
+    return store(Place{row, column, 0}, result,
+                 Rule::kHasShifts ? shifts[0][row] + shifts[Rule::kHasShifts][column] : 0);
+  };
   bool all_stored = !spoilt;
   each_output.template operator()<4>(
-      [&](int row, int column, auto result) { all_stored &= store(Place{row, column, 0}, result, 0); });
+      [&](int row, int column, auto result) { all_stored &= stored(row, column, result); });
   if (all_stored) return;
   // A thread meets the same outputs again, so these stores follow the ones above.
   each_output.template operator()<1>([&](int row, int column, auto result) {
-    if (!store(Place{row, column, 0}, result, 0) || spoilt) {
+    if (!stored(row, column, result) || spoilt)
       compute_exactly(rule, bands, {tile.matrix, corner.row + row, corner.column + column});
-    }
   });
 }
 

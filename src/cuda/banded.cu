@@ -1,7 +1,7 @@
 // Products with a banded operand, and their derivatives: a rule from band_rules.cuh on one of three schedules.
+#include "core/entry_points.h"
 #include "cuda/band_strips.cuh"
 #include "cuda/band_tiles.cuh"
-#include "cuda/kernels.h"
 
 namespace sparring::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // Draws one term of each output from its softmax.
+#include "core/entry_points.h"
 #include "core/random.h"
 #include "cuda/direct_tiles.cuh"
-#include "cuda/kernels.h"
 #include "cuda/resolve.cuh"
 
 namespace sparring::cuda {

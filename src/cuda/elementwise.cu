@@ -1,6 +1,6 @@
 // Fills, copies and conversions.
+#include "core/entry_points.h"
 #include "cuda/for_each.cuh"
-#include "cuda/kernels.h"
 
 namespace sparring::cuda {
 namespace {

@@ -1,5 +1,6 @@
+#include "core/entry_points.h"
 #include "cuda/factored.cuh"
-#include "cuda/kernels.h"
+#include "cuda/real.h"
 #include "cuda/split_gemm.cuh"
 
 namespace sparring::cuda {

@@ -9,10 +9,10 @@ namespace sparring::cuda {
 // Calls run(part) on a product's whole tiles and on its thin fringes, and returns true; or returns false if it has
 // none. The shifts of a log product's record are shared by its parts, so such a product is left whole.
 template <class T, class Run>
-bool run_with_fringes(const Product<T>& product, int64_t least_side, const Run& run) {
+bool run_with_fringes(const Product<T>& product, int64_t least_side, int64_t widest, const Run& run) {
   const Shape out = product.out.shape();
-  const int64_t rows = side_without_fringe(out.rows, least_side);
-  const int64_t columns = side_without_fringe(out.columns, least_side);
+  const int64_t rows = side_without_fringe(out.rows, least_side, widest);
+  const int64_t columns = side_without_fringe(out.columns, least_side, widest);
   if ((rows == out.rows && columns == out.columns) || product.record.row_shift) return false;
   const auto run_part = [&](int64_t top, int64_t left, int64_t height, int64_t width) {
     const auto cut = [](auto array, int64_t row, int64_t column, int64_t row_count, int64_t column_count) {

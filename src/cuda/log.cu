@@ -1,7 +1,7 @@
 // The log product.
+#include "core/entry_points.h"
 #include "cuda/factored.cuh"
 #include "cuda/fringes.cuh"
-#include "cuda/kernels.h"
 #include "cuda/reductions.cuh"
 #include "cuda/small.cuh"
 
@@ -140,7 +140,7 @@ void log_product(const Call& call, const Product<T>& product) {
     case Regime::small:
       return log_small(call, product);
     case Regime::tiles:
-      if (run_with_fringes(product, 128, [&](const Product<T>& part) { log_product(call, part); })) return;
+      if (run_with_fringes(product, 128, kThinSide, [&](const Product<T>& part) { log_product(call, part); })) return;
       return log_tiles(call, product.out.runs_along_rows() ? product : product.transposed());
   }
 }

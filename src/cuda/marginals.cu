@@ -1,6 +1,6 @@
 // The derivatives of the log product.
+#include "core/entry_points.h"
 #include "cuda/direct_marginals.cuh"
-#include "cuda/kernels.h"
 #include "cuda/small.cuh"
 
 namespace sparring::cuda {

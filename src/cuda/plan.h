@@ -24,11 +24,11 @@ inline Regime choose_regime(Shape out, int64_t depth, int64_t element_bytes) {
   return std::max({out.rows, out.columns, depth}) <= side ? Regime::small : Regime::tiles;
 }
 
-// A side less the few lines beyond its last whole tile, if it is short enough for one more tile to matter. Tiles have a
-// side of 128, or of `least_side` if that holds the whole side.
-inline int64_t side_without_fringe(int64_t side, int64_t least_side) {
+// A side less the fringe of up to `widest` lines beyond its last whole tile, if it is short enough for one more tile to
+// matter. Tiles have a side of 128, or of `least_side` if that holds the whole side.
+inline int64_t side_without_fringe(int64_t side, int64_t least_side, int64_t widest) {
   const int64_t whole = side < 128 ? side / least_side * least_side : side / 128 * 128;
-  return whole > 0 && whole <= 256 && side - whole <= kThinSide ? whole : side;
+  return whole > 0 && whole <= 256 && side - whole <= (whole < 128 ? kThinSide : widest) ? whole : side;
 }
 
 // The reduction axis in `count` parts of `length` terms; the last may be shorter.

@@ -5,7 +5,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/kernels.h"
+#include "core/entry_points.h"
+#include "cuda/real.h"
 #include "cuda/runtime.cuh"
 
 namespace sparring::cuda {

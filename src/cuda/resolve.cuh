@@ -1,9 +1,10 @@
 // Turns the run that a tile kernel chose for each output into the index of one term in it.
 #pragma once
 
+#include "core/entry_points.h"
 #include "cuda/accumulators.cuh"
+#include "cuda/alignment.h"
 #include "cuda/for_each.cuh"
-#include "cuda/kernels.h"
 #include "cuda/staging.cuh"
 
 namespace sparring::cuda {

@@ -39,6 +39,12 @@ struct Grid {
   bool cooperates = false;
 };
 
+// For the kernels that begin with `await_earlier_kernels`.
+inline Grid early(const Call& call, Grid grid) {
+  grid.starts_early = gpu(call).runs_hopper_kernels;
+  return grid;
+}
+
 template <auto Kernel, class... Arguments>
 void launch(const Call& call, Grid grid, const Arguments&... arguments) {
   if (grid.shared_bytes > 48 * 1024) {
@@ -80,6 +86,8 @@ __device__ __forceinline__ void await_earlier_kernels() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
 
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {

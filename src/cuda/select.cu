@@ -1,6 +1,6 @@
 // The max and min products, and their gradient.
+#include "core/entry_points.h"
 #include "cuda/fringes.cuh"
-#include "cuda/kernels.h"
 #include "cuda/reductions.cuh"
 #include "cuda/select_tiles.cuh"
 #include "cuda/small.cuh"
@@ -46,6 +46,19 @@ void select_small(const Call& call, const Product<T>& product) {
   launch<small_select_kernel<S, T, false>>(call, plan.grid, product, plan);
 }
 
+template <class S, class T>
+void select_in_tiles(const Call& call, Semiring semiring, const Product<T>& product) {
+  // A fringe can have the lowest tiles, in launches of its own. They pay only where the batch fills the GPU. The fringe
+  // of a product that is low already pays only if it is small enough for the lines.
+  const Shape out = product.out.shape();
+  const bool is_low = std::min(out.rows, out.columns) <= select_tiles::kLowest;
+  const int64_t widest = out.batch < gpu(call).multiprocessors / 2 ? kThinSide
+                         : is_low                                  ? 2 * kThinSide
+                                                                   : select_tiles::kLowest;
+  const auto run_part = [&](const Product<T>& part) { select_product(call, semiring, part); };
+  if (!run_with_fringes(product, 64, widest, run_part)) select_tiles::run<S>(call, product);
+}
+
 // A thread takes one slot of the stored result, or a whole row or column. One thread's additions to an address land in
 // program order, so the result is repeatable if no other thread reaches the same row of grad_a or column of grad_b.
 template <class S, class T>
@@ -82,9 +95,7 @@ void select_product(const Call& call, Semiring semiring, const Product<T>& produ
       case Regime::small:
         return select_small<S>(call, product);
       case Regime::tiles:
-        if (run_with_fringes(product, 64, [&](const Product<T>& part) { select_product(call, semiring, part); }))
-          return;
-        return select_tiles::run<S>(call, product);
+        return select_in_tiles<S>(call, semiring, product);
     }
   });
 }

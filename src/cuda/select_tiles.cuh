@@ -1,10 +1,14 @@
 // The register-tiled kernel of the max and min products.
 #pragma once
 
+#include "cuda/alignment.h"
 #include "cuda/plan.h"
 #include "cuda/resolve.cuh"
 
 namespace sparring::cuda::select_tiles {
+
+// The rows of the lowest tile.
+inline constexpr int64_t kLowest = 32;
 
 // Threads form a 16 x 16 square, and each holds Height x Width outputs in groups of up to four neighbours.
 template <class T, int Height>
@@ -62,6 +66,7 @@ __global__ void __launch_bounds__(kThreads, Runs && Height * sizeof(T) > 8 ? 1 :
   const int64_t first = (tile.matrix - matrix * split.count) * split.length;
   const int64_t depth = at_most(product.depth() - first, split.length);
   const int steps = static_cast<int>(ceil_div(depth, kRun));
+  const int last_terms = static_cast<int>(depth - int64_t{steps - 1} * kRun);
 
   T* stages = dynamic_shared<T>();
   TileStream<T, Shape::kRows, kRun, 1, Shape::kRowPitch> a_stream(product.a, matrix, tile.row * Shape::kRows, first);
@@ -98,15 +103,19 @@ __global__ void __launch_bounds__(kThreads, Runs && Height * sizeof(T) > 8 ? 1 :
     prefetch(step + 2, stage == 0 ? 2 : stage - 1);
     const T* a_tile = stages + stage * Shape::kStageSize;
     const T* b_tile = a_tile + kRun * Shape::kRowPitch;
-#pragma unroll 8
-    for (int k = 0; k < kRun; ++k) {
-      T x[Height], y[kWidth];
-      Shape::load(x, a_tile + k * Shape::kRowPitch, thread_row);
-      Shape::load(y, b_tile + k * Shape::kColumnPitch, thread_column);
+    const int terms = step + 1 < steps ? kRun : last_terms;
+#pragma unroll 1
+    for (int eight = 0; eight < terms; eight += 8) {
 #pragma unroll
-      for (int n = 0; n < Height * kWidth; ++n) {
-        T& cell = best[n / kWidth][n % kWidth];
-        cell = pick<S>(cell, S::times(x[n / kWidth], y[n % kWidth]));
+      for (int k = eight; k < eight + 8; ++k) {
+        T x[Height], y[kWidth];
+        Shape::load(x, a_tile + k * Shape::kRowPitch, thread_row);
+        Shape::load(y, b_tile + k * Shape::kColumnPitch, thread_column);
+#pragma unroll
+        for (int n = 0; n < Height * kWidth; ++n) {
+          T& cell = best[n / kWidth][n % kWidth];
+          cell = pick<S>(cell, S::times(x[n / kWidth], y[n % kWidth]));
+        }
       }
     }
     if constexpr (Runs) {
@@ -206,7 +215,7 @@ void run(const Call& call, const Product<T>& product) {
   const Product<T> oriented = transpose ? product.transposed() : product;
   const int64_t rows = oriented.out.rows;
   if constexpr (sizeof(T) == 4) {
-    if (rows <= 32) {
+    if (rows <= kLowest) {
       run_with_height<S, T, 2>(call, oriented);
     } else if (8 * round_up(rows, 64) <= 7 * round_up(rows, 128)) {
       run_with_height<S, T, 4>(call, oriented);

@@ -2,6 +2,8 @@
 // products of parts are summed. This file is what the host needs; split_gemm_kernel.cuh has the kernel.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/factored.cuh"
 
 namespace sparring::cuda::split_gemm {
@@ -53,6 +55,16 @@ class Schedule {
             {int64_t{top + place - column * height} * kTile, int64_t{column} * kTile},
             first,
             static_cast<int>(at_most<int64_t>(depth_ - first, length_))};
+  }
+
+  // Where a matrix is a few tiles and some are partly empty, a stride that shares a factor with their number would give
+  // some blocks all the full ones.
+  [[nodiscard]] int64_t blocks_for(int multiprocessors, const Shape& out) const {
+    int64_t blocks = std::min<int64_t>(count, multiprocessors);
+    const int64_t tiles = int64_t{rows_} * columns_;
+    if (count <= blocks || tiles > 16 || (out.rows % kTile == 0 && out.columns % kTile == 0)) return blocks;
+    while (std::gcd(blocks, tiles) > 1) --blocks;
+    return blocks;
   }
 
   unsigned count;

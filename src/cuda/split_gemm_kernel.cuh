@@ -19,7 +19,8 @@ inline constexpr int kWarpRows = kTile / kConsumerWarps;
 static_assert(kWarpRows == Hints::kRows && kTile == Hints::kColumns);
 
 // Element 4n + e is row lane / 4 + 8 * (e / 2) and column 8n + 2 * (lane % 4) + e % 2 of the warp's rows.
-using Sums = float[kWarpRows * kTile / kWarp];
+using Totals = float[kWarpRows * kTile / kWarp];
+using Sums = uint32_t[kWarpRows * kTile / kWarp];  // the bits of floats
 
 // A warp turns its sums through shared memory, 8 rows at a time, so that each store instruction lies in one row.
 inline constexpr int kTurnRows = 8;
@@ -28,7 +29,7 @@ inline constexpr int kSwizzlePeriod = 8 * kLineBytes;
 
 __device__ __forceinline__ int turn_slot(int row, int column) { return row * kTile + (column ^ (row % 4 * 8)); }
 
-__device__ __forceinline__ void turn_rows(const Sums& totals, int half, float* turn) {
+__device__ __forceinline__ void turn_rows(const Totals& totals, int half, float* turn) {
   const int lane = threadIdx.x % kWarp;
   float* own = turn + turn_slot(lane / 4, lane % 4 * 2);
   const int flip = lane / 4 % 4 * 8;
@@ -42,11 +43,11 @@ __device__ __forceinline__ void turn_rows(const Sums& totals, int half, float* t
   __syncwarp();
 }
 
-template <class Epilogue>
-__device__ __forceinline__ void write_tile(const Job<Epilogue>& job, const Unit& unit, const Sums& totals,
+// Writes the first Across runs of 32 columns.
+template <int Across, class Epilogue>
+__device__ __forceinline__ void write_tile(const Job<Epilogue>& job, const Unit& unit, const Totals& totals,
                                            float* turn) {
   constexpr int kAtOnce = 4;
-  constexpr int kAcross = kTile / kWarp;
   const Epilogue& epilogue = job.epilogue;
   const int lane = threadIdx.x % kWarp;
   const int64_t top = unit.corner[0] + __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0) * kWarpRows;
@@ -57,27 +58,27 @@ __device__ __forceinline__ void write_tile(const Job<Epilogue>& job, const Unit&
 
   // Loads beyond the edge go to the last row or column instead.
   const auto clamped_column = [&](int c) { return left + min(c * kWarp, columns - 1); };
-  decltype(epilogue.fetch_column(0, 0)) of_column[kAcross];
+  decltype(epilogue.fetch_column(0, 0)) of_column[Across];
 #pragma unroll
-  for (int c = 0; c < kAcross; ++c) of_column[c] = epilogue.fetch_column(unit.matrix, clamped_column(c));
+  for (int c = 0; c < Across; ++c) of_column[c] = epilogue.fetch_column(unit.matrix, clamped_column(c));
 
   bool needs_mending = false;
 #pragma unroll 1
   for (int first = 0; first < rows; first += kAtOnce) {
     decltype(epilogue.fetch_row(0, 0)) of_row[kAtOnce];
-    decltype(epilogue.fetch({})) own[kAtOnce][kAcross];
+    decltype(epilogue.fetch({})) own[kAtOnce][Across];
 #pragma unroll
     for (int r = 0; r < kAtOnce; ++r) {
       const int64_t row = top + min(first + r, rows - 1);
       of_row[r] = epilogue.fetch_row(unit.matrix, row);
 #pragma unroll
-      for (int c = 0; c < kAcross; ++c) own[r][c] = epilogue.fetch({unit.matrix, row, clamped_column(c)});
+      for (int c = 0; c < Across; ++c) own[r][c] = epilogue.fetch({unit.matrix, row, clamped_column(c)});
     }
     if (first % kTurnRows == 0) turn_rows(totals, first / kTurnRows, turn);
     const auto each_output = [&](int64_t matrix, const auto& visit) {
 #pragma unroll
-      for (int n = 0; n < kAtOnce * kAcross; ++n) {
-        const int r = n / kAcross, c = n % kAcross;
+      for (int n = 0; n < kAtOnce * Across; ++n) {
+        const int r = n / Across, c = n % Across;
         const PlaceInRow place{{matrix, top + first + r, left}, c * kWarp, first + r < rows && c * kWarp < columns};
         visit(r, c, place, turn[first % kTurnRows * kTile + turn_slot(r, lane) + c * kWarp]);
       }
@@ -98,7 +99,7 @@ template <class Cores, class Epilogue>
 __device__ __forceinline__ void consume(const Job<Epilogue>& job, Pipeline<Cores::kSlots>& pipeline, unsigned slots,
                                         float* turn) {
   for (unsigned index = blockIdx.x; index < job.schedule.count; index += gridDim.x) {
-    Sums totals = {};
+    Totals totals = {};
     for (int left = job.schedule[index].length; left > 0; left -= kDrainDepth) {
       Sums sums = {};
       for (int k = 0; k < min(left, kDrainDepth); k += kDepth) {
@@ -107,9 +108,11 @@ __device__ __forceinline__ void consume(const Job<Epilogue>& job, Pipeline<Cores
         pipeline.mark_empty();
       }
 #pragma unroll
-      for (int n = 0; n < kWarpRows * kTile / kWarp; ++n) totals[n] += sums[n];
+      for (int n = 0; n < kWarpRows * kTile / kWarp; ++n) totals[n] += __uint_as_float(sums[n]);
     }
-    write_tile(job, job.schedule[index], totals, turn);
+    const Unit unit = job.schedule[index];
+    job.epilogue.out.columns - unit.corner[1] <= kWarp ? write_tile<1>(job, unit, totals, turn)
+                                                       : write_tile<kTile / kWarp>(job, unit, totals, turn);
   }
 }
 
@@ -178,7 +181,7 @@ template <class Cores, class Epilogue>
 void launch_on(const Call& call, const Job<Epilogue>& job) {
   constexpr int kBytes =
       kSwizzlePeriod + Cores::kSlots * kSlotBytes + kTurnBytes + Pipeline<Cores::kSlots>::kBarrierBytes;
-  const int64_t blocks = std::min<int64_t>(job.schedule.count, gpu(call).multiprocessors);
+  const int64_t blocks = job.schedule.blocks_for(gpu(call).multiprocessors, job.epilogue.out);
   launch<kernel<Cores, Epilogue>>(call, {blocks, kBlockThreads, kBytes}, job);
 }
 

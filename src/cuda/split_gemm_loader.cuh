@@ -4,7 +4,8 @@
 // lies at chunk c ^ (line % 8): the layout that both ldmatrix and wgmma read without bank conflicts.
 #pragma once
 
-#include "cuda/kernels.h"
+#include "core/entry_points.h"
+#include "cuda/alignment.h"
 #include "cuda/split_gemm.cuh"
 
 namespace sparring::cuda::split_gemm {
@@ -19,24 +20,13 @@ __device__ __forceinline__ unsigned swizzled(int line, int byte) {
   return line * kLineBytes + (byte ^ (line % 8 * 16));
 }
 
-__device__ __forceinline__ void store_chunk(unsigned shared, uint4 chunk) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
-               "r"(chunk.w)
-               : "memory");
-}
-
 struct SplitPair {
   unsigned high, low;
 };
 
 __device__ __forceinline__ SplitPair split(float even, float odd) {
-  const auto pack = [](float first, float second) {
-    unsigned pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    return pair;
-  };
-  const unsigned high = pack(even, odd);
-  return {high, pack(even - __uint_as_float(high << 16), odd - __uint_as_float(high & 0xffff0000U))};
+  const unsigned high = pack_pair<BFloat16>(even, odd);
+  return {high, pack_pair<BFloat16>(even - __uint_as_float(high << 16), odd - __uint_as_float(high & 0xffff0000U))};
 }
 
 // One patch of lookahead does not cover a trip to device memory, so later patches are called into L2.
@@ -164,8 +154,8 @@ struct AcrossLines {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) pairs[pair] = split_pair(n + 2 * pair);
       const unsigned offset = swizzled(lane, n * 2);
-      store_chunk(base + offset, {pairs[0].high, pairs[1].high, pairs[2].high, pairs[3].high});
-      store_chunk(base + (offset ^ kLowPartBytes), {pairs[0].low, pairs[1].low, pairs[2].low, pairs[3].low});
+      store_piece(base + offset, {pairs[0].high, pairs[1].high, pairs[2].high, pairs[3].high});
+      store_piece(base + (offset ^ kLowPartBytes), {pairs[0].low, pairs[1].low, pairs[2].low, pairs[3].low});
     }
   }
 };
@@ -231,8 +221,6 @@ class PatchReader {
   }
 
  private:
-  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
-
   const Factor<float>& factor_;
   bool aligned_;
   int depth_ = 0;

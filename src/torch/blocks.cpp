@@ -10,17 +10,23 @@
 namespace sparring::binding {
 namespace {
 
+BlockLayer layer_of(const Tensor& weight, const MaybeTensor& bias, const MaybeTensor& in_index,
+                    const MaybeTensor& in_scale, const MaybeTensor& out_index, const MaybeTensor& out_scale,
+                    int64_t activation) {
+  return {view_of(weight),
+          view_of(bias),
+          {view_of(in_index), view_of(in_scale)},
+          {view_of(out_index), view_of(out_scale)},
+          static_cast<Activation>(activation)};
+}
+
 // The result, and if `traced` the result before the activation and the scale. Otherwise that has no elements.
 std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
                                    const MaybeTensor& in_index, const MaybeTensor& in_scale,
                                    const MaybeTensor& out_index, const MaybeTensor& out_scale, int64_t activation,
                                    bool traced) {
   const View input = view_of(x);
-  const BlockLayer layer{view_of(weight),
-                         view_of(bias),
-                         {view_of(in_index), view_of(in_scale)},
-                         {view_of(out_index), view_of(out_scale)},
-                         static_cast<Activation>(activation)};
+  const BlockLayer layer = layer_of(weight, bias, in_index, in_scale, out_index, out_scale, activation);
   const std::array sizes{input.sizes[0], layer.out.index ? layer.out.index->sizes[1] : 1, layer.weight.sizes[2]};
   Tensor out = allocate(sizes, input.dtype, input.device);
   Tensor before = traced ? allocate(sizes, input.dtype, input.device) : allocate_nothing(input);
@@ -38,11 +44,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> gradients(const Tensor& x, co
                                                              const Tensor& grad, int64_t activation, int64_t wanted,
                                                              bool transposes) {
   const View input = view_of(x);
-  const BlockLayer layer{view_of(weight),
-                         view_of(bias),
-                         {view_of(in_index), view_of(in_scale)},
-                         {view_of(out_index), view_of(out_scale)},
-                         static_cast<Activation>(activation)};
+  const BlockLayer layer = layer_of(weight, bias, in_index, in_scale, out_index, out_scale, activation);
   BlockGradients views;
   std::tuple results{
       allocate_gradient(wanted & 1, input, views.x, input),

@@ -100,10 +100,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> gradients(const Tensor& x, const Tens
   const View input = view_of(x);
   LinearGradients views{.dense_weight = dense_grad};
   const auto make = [&](int bit, std::optional<View>& view, std::initializer_list<int64_t> sizes) {
-    if ((wanted >> bit & 1) == 0) return allocate_nothing(input);
-    Tensor tensor = allocate(sizes, input.dtype, input.device);
-    view = view_of(tensor);
-    return tensor;
+    return allocate_gradient(wanted >> bit & 1, View(nullptr, input.dtype, sizes, input.device), view, input);
   };
   std::tuple results{make(0, views.x, {input.sizes[0], columns}), make(1, views.weight, {rows, columns}),
                      make(2, views.mask, {rows, columns}), make(3, views.bias, {rows})};

@@ -8,7 +8,7 @@ if(NOT GTest_FOUND)
 endif()
 
 add_executable(sparring_tests blocks_test.cpp chain_test.cpp cuda_plan_test.cpp linear_test.cpp matmul_test.cpp simd_math_test.cpp)
-target_compile_definitions(sparring_tests PRIVATE SPARRING_ISA=cpu_test)
+target_compile_definitions(sparring_tests PRIVATE SPARRING_BACKEND=cpu_test)
 target_link_libraries(sparring_tests PRIVATE sparring sparring_internal GTest::gtest_main)
 if(built_cuda_architectures)
   target_sources(sparring_tests PRIVATE cuda_test.cpp)

@@ -54,6 +54,29 @@ TEST(Blocks, ResultsAndGradientsFollowTheDefinition) {
   }
 }
 
+// It comes with x's gradient, or else from a second forward pass.
+TEST(Blocks, TheOutputScalesGradientNeedsNoPreActivation) {
+  constexpr int64_t kExamples = 7;
+  const auto x = normal(kExamples, 1, kIn), weight = normal(kBlocks, kOut, kIn);
+  const auto scale = normal(1, kExamples, kSlots), grad = normal(kExamples, kSlots, kOut);
+  const auto chosen = some_indices(kExamples, 1);
+  const BlockLayer layer{.weight = weight.view({kBlocks, 1, kOut, kIn}),
+                         .out = {chosen.view({kExamples, kSlots}), scale.view({kExamples, kSlots})}};
+  for (const bool with_x : {true, false}) {
+    const Array<float> to_x(kExamples, 1, kIn), to_scale(1, kExamples, kSlots);
+    block_linear_backward(
+        {}, x.view(), layer, {}, grad.view(),
+        {.x = with_x ? std::optional(to_x.view()) : std::nullopt, .out_scale = to_scale.view({kExamples, kSlots})});
+    for (int64_t pair = 0; pair < kExamples * kSlots; ++pair) {
+      const int64_t example = pair / kSlots, slot = pair % kSlots, block = chosen(0, example, slot);
+      double want = 0;
+      for (int64_t n = 0; block >= 0 && n < kOut * kIn; ++n)
+        want += double{grad(example, slot, n / kIn)} * weight(block, n / kIn, n % kIn) * x(example, 0, n % kIn);
+      ASSERT_NEAR(to_scale(0, example, slot), want, tolerance(want));
+    }
+  }
+}
+
 TEST(Blocks, ABadIndexThrowsBeforeAnythingIsWritten) {
   const auto x = normal(1, 1, kIn), weight = normal(kBlocks, kOut, kIn);
   const int64_t indices[] = {0, kBlocks};
@@ -68,10 +91,11 @@ TEST(Blocks, TheGpuPlanSuitsEachNeighbourhood) {
   for (const int64_t nudge : {-8, 0, 8}) {
     const auto two_sided = [&](int64_t examples, int64_t blocks, int64_t size, int64_t slots) {
       return cuda::blocks::choose_method(
-          {examples + nudge, slots, slots, blocks + nudge, blocks, size, size, 4, false, true}, 132);
+          {examples + nudge, slots, slots, blocks + nudge, blocks, size, size, 4, false, true, false}, 132);
     };
     const auto experts = [&](int64_t tokens) {
-      return cuda::blocks::choose_method({tokens, 1, 8, 1, 128, 2048 + nudge, 1536 + nudge, 2, false, true}, 132);
+      return cuda::blocks::choose_method({tokens, 1, 8, 1, 128, 2048 + nudge, 1536 + nudge, 2, false, true, false},
+                                         132);
     };
     EXPECT_EQ(two_sided(128, 384, 32, 8), Method::stream);
     EXPECT_EQ(two_sided(4096, 384, 32, 8), Method::sorted_stream);

@@ -15,6 +15,15 @@ TEST(CudaPlan, RegimeFollowsTheShape) {
   EXPECT_EQ(choose_regime({4096, 20, 20}, 65, 4), Regime::tiles);
 }
 
+TEST(CudaPlan, OnlyShortSidesShedAFringe) {
+  EXPECT_EQ(side_without_fringe(131, 128, kThinSide), 128);
+  EXPECT_EQ(side_without_fringe(133, 128, kThinSide), 133);
+  EXPECT_EQ(side_without_fringe(280, 64, 32), 256);
+  EXPECT_EQ(side_without_fringe(66, 64, 32), 64);
+  EXPECT_EQ(side_without_fringe(80, 64, 32), 80);
+  EXPECT_EQ(side_without_fringe(1025, 64, 32), 1025);
+}
+
 TEST(CudaPlan, PartsCoverTheDepthAndNoneIsEmpty) {
   for (int64_t depth = 1; depth < 3000; depth += 7) {
     for (const int64_t wanted : {0, 1, 2, 5, 132}) {

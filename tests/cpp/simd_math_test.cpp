@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
 
 template <class T>
@@ -35,4 +35,4 @@ TYPED_TEST(SimdMath, SpecialValues) {
 }
 
 }  // namespace
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

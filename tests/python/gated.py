@@ -53,7 +53,14 @@ def definition(x, weight, bias=None, *, in_index=None, in_scale=None, out_index=
     inputs = x[:, None].double() if in_index is None else torch.where(in_index[..., None] < 0, 0, x.double())
     out_blocks, in_blocks, out_size, _ = weight.shape
     z = inputs.new_zeros(*rows.shape, out_size)
-    if out_blocks and in_blocks:
+    # Gathering takes a block for each triple. The dense product takes every block for each example, 50 times as fast.
+    if 50 * rows.shape[1] * columns.shape[1] < out_blocks * in_blocks:
+        pairs = rows[:, :, None], columns[:, None]
+        terms = (weight.double()[pairs] @ inputs[:, None, :, :, None])[..., 0]
+        if bias is not None and bias.dim() == 3:
+            terms = terms + bias.double()[pairs]
+        z = (terms * column_scale[:, None, :, None]).sum(2)
+    elif out_blocks and in_blocks:
         chosen = torch.nn.functional.one_hot(columns, in_blocks) * column_scale[..., None]
         every = torch.einsum("bik,oirk->bor", chosen.mT @ inputs, weight.double())
         if bias is not None and bias.dim() == 3:

@@ -172,6 +172,20 @@ def test_log_gradients(dtype, scale, case):
     assert_shares(problem, grad(out, (problem.a, problem.b), seed), [shares] * 2, [shares.abs()] * 2)
 
 
+@pytest.mark.parametrize("offsets", [(0, 0), (100, 60), (-1000, 1000), (-90, -90)])
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+@pytest.mark.parametrize("scale", [3, 18])
+def test_log_gradients_at_any_offset_and_size(offsets, size, scale):
+    problem = Problem.random(BAND_CASES["strips"], scale=scale)
+    with torch.no_grad():
+        problem.a += offsets[0]
+        problem.b += offsets[1]
+    out, seed, dense_seed = stored_seed(problem.run("log"))
+    shares = problem.terms("log").detach().softmax(-2).nan_to_num() * dense_seed.unsqueeze(-2)
+    gradients = [gradient / size for gradient in grad(out, (problem.a, problem.b), seed * size)]
+    assert_shares(problem, gradients, [shares] * 2, [shares.abs()] * 2)
+
+
 @each_schedule
 def test_log_second_order(case):
     problem = Problem.random(case, scale=5)
@@ -225,7 +239,10 @@ def test_draws_follow_the_softmax():
 
 
 @pytest.mark.parametrize("sides", [((2, 1), (-1, 2)), ((1, 1), 2), (2, (0, 2))])
-@pytest.mark.parametrize("semiring", ["log", "min_plus", "max_times", "max_min", "real"])
+@pytest.mark.parametrize(
+    "semiring",
+    ["log", "real", *(pytest.param(name, marks=pytest.mark.glue) for name in ("min_plus", "max_times", "max_min"))],
+)
 def test_against_finite_differences(semiring, sides):
     a, b, bands = reference.band_operands((1, 4, *sides), torch.float64, 1)
     problem = Problem(a.requires_grad_(), b.requires_grad_(), bands)
@@ -279,6 +296,7 @@ def test_vectors_and_a_million_rows():
     assert gradient.sum() == 10
 
 
+@pytest.mark.glue
 def test_transforms_and_compilers():
     def loss(data, x):
         band = Banded(data, 1, 2)

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cases import layouts
 from gated import FLOAT_NAMES, GATED_SHAPES, arguments, assert_matches, definition, with_gradients
-from layers import ARRANGEMENTS
 from reference import ACTIVATIONS, FLOATS, assert_same, relaid
 from sparring import block_sparse_linear
 
@@ -57,7 +57,7 @@ def test_any_shape_and_strides(device, shape, dtype, bias, activation, data):
             made[name] = made[name].int()
         if name.endswith("scale") and change == "retype" and dtype.itemsize == 2:
             made[name] = made[name].float()
-        made[name] = ARRANGEMENTS[data.draw(st.sampled_from(list(ARRANGEMENTS)))](made[name])
+        made[name] = relaid(made[name], data.draw(layouts))
         if name.endswith("scale") and change == "omit":
             del made[name]
     assert_matches(made, activation)
@@ -92,6 +92,23 @@ def test_one_popular_block(device, dtype, size):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_large_batches_go_in_chunks(device, dtype):
     assert_matches(arguments((17_000, (2, 2, 16), (2, 3, 16)), dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(1, 5, 3, 2), (300, 259, 72, 3), (9, 136, 17, 41), (140_000, 3, 2, 31)])
+def test_a_linear_mixture_keeps_no_copy_of_its_result(device, dtype, shape):
+    examples, in_size, out_size, slots = shape
+    made = arguments(
+        (min(examples, 300) if device == "cpu" else examples, (1, in_size, None), (4, out_size, slots)), dtype, None
+    )
+    assert_matches(made)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
+        out = block_sparse_linear(
+            **{name: value.requires_grad_(value.is_floating_point()) for name, value in made.items()}
+        )
+    assert saved
+    assert out.shape not in saved
 
 
 def test_expanded_arguments(device):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import grad
 
-from reference import KERNEL_SHAPES, SEMIRINGS, assert_exact, assert_same, operands
+from reference import KERNEL_SHAPES, SEMIRINGS, assert_exact, assert_same, operands, product, selection
 from sparring import matmul
 
 pytestmark = pytest.mark.gpu
@@ -15,6 +15,16 @@ def on_the_gpu():
     torch.manual_seed(0)
     with torch.device("cuda"):
         yield
+
+
+@pytest.mark.parametrize("shape", [(70, 140, 21, 150), (70, 100, 19, 133), (70, 288, 9, 40), (150, 133, 41, 129)])
+@pytest.mark.parametrize("semiring", ["log", "max_plus"])
+def test_large_batches_just_beyond_whole_tiles(semiring, shape):
+    a, b = operands(shape)
+    if semiring == "log":
+        assert_exact(matmul(a, b, semiring), product(a, b, semiring))
+    else:
+        assert_same(matmul(a, b, semiring, return_indices=True), selection(a, b, semiring))
 
 
 def step(a, b, semiring):

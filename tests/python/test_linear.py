@@ -72,7 +72,7 @@ def test_gradients(device, kind, dtype, activation, shape):
 GPU_SHAPES = [
     (tokens, rows, columns)
     for tokens in (5, 30, 61, 128, 250, 515, 1000, 3001)
-    for rows, columns in [(1000, 2064), (4100, 1040), (14337, 400), (35000, 272)]
+    for rows, columns in [(1000, 2064), (4100, 1040), (14337, 400), (35000, 272), (17001, 331)]
 ]
 
 

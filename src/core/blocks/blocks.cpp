@@ -3,6 +3,7 @@
 
 #include "core/blocks/problems.h"
 #include "core/checks.h"
+#include "core/staged_result.h"
 
 namespace sparring {
 namespace {
@@ -143,23 +144,11 @@ Held<AnyMatrices> slot_rows(const Call& call, const AnyMatrices& slots) {
   return {merged(copy), copy.memory};
 }
 
-// The same for a result, which `finish` puts in place.
-class SlotResult {
- public:
+// The same for a result.
+struct SlotResult : StagedResult {
   SlotResult(const Call& call, const AnyMatrices& target)
-      : call_(call),
-        target_(target),
-        written_(slots_merge(target) ? Held<AnyMatrices>(target) : call.scratch(target.dtype, target.shape())) {}
-
-  [[nodiscard]] AnyMatrices rows() const { return merged(written_); }
-  void finish() const {
-    if (written_.memory) call_.backend.copy(call_, written_, target_);
-  }
-
- private:
-  const Call& call_;
-  AnyMatrices target_;
-  Held<AnyMatrices> written_;
+      : StagedResult(call, target, target.dtype, slots_merge(target)) {}
+  [[nodiscard]] AnyMatrices rows() const { return merged(written()); }
 };
 
 void multiply(const Call& call, const BlockProduct& product) {
@@ -179,8 +168,7 @@ void outer(const Call& call, const Choices& choices, const AnyMatrices& grad, co
   if (!result || choices.groups() * result.first.count() == 0) return;
   if (!result.first.runs_along_rows()) return outer(call, choices.transposed(), x, grad, result.transposed());
   if (choices.triples() == 0) {
-    for (int64_t out = 0; out < choices.out.blocks; ++out)
-      call.backend.fill(call, row_of_blocks(result, choices, out), 0);
+    for (int64_t out = 0; out < choices.out.blocks; ++out) call.fill(row_of_blocks(result, choices, out), 0);
     return;
   }
   const int64_t length = at_least<int64_t>(kMostTriples / (choices.in.slots * choices.out.slots), 1);
@@ -210,8 +198,7 @@ BlockArray as_weight(BlockArray bias) {
 void bias_gradient(const Call& call, const Layer& layer, const AnyMatrices& inner, const BlockArray& result) {
   if (!result) return;
   const Choices choices{layer.choices.examples, layer.bias_is_inside ? layer.choices.in : Gate{}, layer.choices.out};
-  Held<AnyMatrices> ones = call.scratch(layer.dtype, {1, 1, 1});
-  call.backend.fill(call, ones, 1);
+  Held<AnyMatrices> ones = call.ones(layer.dtype, 1);
   ones.rows = choices.examples * choices.in.slots;
   ones.row_stride = 0;
   outer(call, choices, inner, ones, as_weight(result));
@@ -240,6 +227,23 @@ void input_gradients(const Call& call, const Layer& layer, const AnyMatrices& x,
   call.backend.blocks().slot_gradients(call, {layer.choices.in, Activation::none, before, x, {}, of_bias, to_scale});
 }
 
+// A linear output's scale has the gradient <grad, W x> = <transpose(W) grad, x>. With a dense input, x's gradient is
+// the scaled sum of just those rows.
+bool gives_scale_gradient_with_x(const Layer& layer, const AnyMatrices& to_x) {
+  const AnyMatrices& block = layer.weight.first;
+  return to_x && to_x.count() > 0 && !layer.bias && !layer.choices.in.index && layer.choices.out.slots > 1 &&
+         layer.choices.groups() * block.count() > 0 &&
+         std::max({layer.choices.groups(), block.rows, block.columns}) <= kMostGrouped;
+}
+
+Held<AnyMatrices> before_activation(const Call& call, const Layer& layer, const AnyMatrices& x) {
+  Choices unscaled = layer.choices;
+  unscaled.out.scale = {};
+  Held<AnyMatrices> z = call.scratch(layer.dtype, {1, unscaled.pairs(), layer.weight.first.rows});
+  multiply(call, {unscaled, x, layer.weight, z, {}, layer.bias, layer.bias_is_inside});
+  return z;
+}
+
 }  // namespace
 
 void block_linear(const Context& context, const View& x, const BlockLayer& layer_views, const View& out_view,
@@ -248,7 +252,7 @@ void block_linear(const Context& context, const View& x, const BlockLayer& layer
   const AnyMatrices out = layer.arguments.output("out", out_view, layer.out_shape(), {layer.dtype});
   const AnyMatrices before = layer.arguments.output("pre_activation", pre_activation, out.shape(), {layer.dtype});
   if (out.count() == 0) return;
-  if (layer.x.count() > 0 && (out.data == x.data || before.data == x.data)) reject("out", "memory of its own", "x's");
+  for (const AnyMatrices& result : {out, before}) check_apart("out", result, layer.x, "x's");
   const Call call(context, x.device, 0);
   const SlotResult results[] = {{call, out}, {call, before}};
   multiply(call, {layer.choices, slot_rows(call, layer.x), layer.weight, results[0].rows(), results[1].rows(),
@@ -262,8 +266,7 @@ void block_linear_backward(const Context& context, const View& x_view, const Blo
   const Layer layer(x_view, layer_views);
   const Choices& choices = layer.choices;
   const Activation activation = layer_views.activation;
-  const bool needs_z = activation != Activation::none || gradients.out_scale;
-  if (needs_z && !pre_activation) reject("pre_activation", "an array", "nothing");
+  if (activation != Activation::none && !pre_activation) reject("pre_activation", "an array", "nothing");
   if ((gradients.weight || gradients.bias) && choices.groups() > kMostIndices) {
     reject("weight", "fewer than 2^31 blocks, for its gradient", std::to_string(choices.groups()));
   }
@@ -278,14 +281,25 @@ void block_linear_backward(const Context& context, const View& x_view, const Blo
   const Call call(context, x_view.device, 0);
   const Held<AnyMatrices> x = slot_rows(call, layer.x);
   Held<AnyMatrices> inner = slot_rows(call, grad);
-  if (needs_z && choices.pairs() > 0) {
-    const Held<AnyMatrices> through =
-        activation == Activation::none ? Held<AnyMatrices>() : call.scratch(layer.dtype, inner.shape());
-    call.backend.blocks().slot_gradients(
-        call, {choices.out, activation, slot_rows(call, z), inner, through, {}, to_out_scale});
-    if (activation != Activation::none) inner = through;
+  if (gradients.out_scale && !gradients.in_scale && !pre_activation && gives_scale_gradient_with_x(layer, to_x)) {
+    const SlotResult result(call, to_x);
+    multiply(call, {.choices = choices.transposed(),
+                    .x = inner,
+                    .weight = layer.weight.transposed(),
+                    .out = result.rows(),
+                    .probe = x,
+                    .probed = to_out_scale});
+    result.finish();
+  } else {
+    if ((activation != Activation::none || gradients.out_scale) && choices.pairs() > 0) {
+      const Held<AnyMatrices> rows = pre_activation ? slot_rows(call, z) : before_activation(call, layer, x);
+      const Held<AnyMatrices> through =
+          activation == Activation::none ? Held<AnyMatrices>() : call.scratch(layer.dtype, inner.shape());
+      call.backend.blocks().slot_gradients(call, {choices.out, activation, rows, inner, through, {}, to_out_scale});
+      if (activation != Activation::none) inner = through;
+    }
+    input_gradients(call, layer, x, inner, to_x, to_in_scale);
   }
-  input_gradients(call, layer, x, inner, to_x, to_in_scale);
   outer(call, choices, inner, x, to_weight);
   bias_gradient(call, layer, inner, to_bias);
 }

@@ -13,6 +13,8 @@ inline constexpr int64_t kEmptySlot = -1;
 inline constexpr int64_t kBadSlot = -2;
 // A back end gets at most this many triples at once, unless one example has more.
 inline constexpr int64_t kMostTriples = int64_t{1} << 22;
+// Grouped products count groups, and the elements of a block's side, in 32 bits.
+inline constexpr int64_t kMostGrouped = int64_t{1} << 29;
 
 // One side's choices. An absent index chooses block 0.
 struct Gate {
@@ -107,6 +109,11 @@ struct BlockProduct {
   BlockArray bias{};
   bool bias_is_inside = false;
   Activation activation = Activation::none;
+  // Only for several input slots, a plain dense output, no empty side and none above kMostGrouped. `probe` is like
+  // `out`, and `probed`, [examples, in.slots], gets the dot product of its row with each triple's product before the
+  // scale.
+  AnyMatrices probe{};
+  AnyMatrices probed{};
 
   [[nodiscard]] BlockProduct of(int64_t first, int64_t count) const {
     const auto rows_of = [&](const AnyMatrices& slots, const Gate& gate) {
@@ -117,6 +124,8 @@ struct BlockProduct {
     part.x = rows_of(x, choices.in);
     part.out = rows_of(out, choices.out);
     part.pre_activation = rows_of(pre_activation, choices.out);
+    part.probe = rows_of(probe, choices.out);
+    part.probed = probed.block(0, first, 0, count, choices.in.slots);
     return part;
   }
 

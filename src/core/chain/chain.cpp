@@ -94,10 +94,6 @@ const TypedChainKernels<T>& kernels(const Call& call) {
   return call.backend.chains();
 }
 
-void fill(const Call& call, const AnyMatrices& target, double value) {
-  if (target && target.count() > 0) call.backend.fill(call, target, value);
-}
-
 View view_of(const Call& call, const AnyMatrices& x) {
   return {x.data, x.dtype, std::array{x.batch, x.rows, x.columns},
           std::array{x.batch_stride, x.row_stride, x.column_stride}, call.device};
@@ -125,7 +121,7 @@ class EdgeSums {
     }
     rows_ = call.scratch<T>({2, products_.batch * products_.rows, states});
     const int64_t padding = rows_.rows - count;
-    fill(call, Matrices<T>({{2, padding, states}, rows_.batch_stride, states, 1}, &rows_(0, count, 0)), 0);
+    call.fill(Matrices<T>({{2, padding, states}, rows_.batch_stride, states, 1}, &rows_(0, count, 0)), 0);
     const Layout by_sequence = Layout::row_major({sequences, edges, states});
     before = {by_sequence, &rows_(0, 0, 0)};
     after = {by_sequence, &rows_(1, 0, 0)};
@@ -179,9 +175,8 @@ class EdgeSums {
 
   void add_pieces(const Matrices<T>& sums, T* result) const {
     const int64_t size = sums.rows * sums.columns;
-    const auto ones = call_.scratch<T>({1, 1, sums.batch});
-    fill(call_, ones, 1);
-    call_.backend.gemm(call_, ones, Matrices<T>(Layout::row_major({1, sums.batch, size}), sums.data),
+    call_.backend.gemm(call_, call_.ones(kDTypeOf<T>, sums.batch),
+                       Matrices<T>(Layout::row_major({1, sums.batch, size}), sums.data),
                        Matrices<T>(Layout::row_major({1, 1, size}), result));
   }
 
@@ -257,12 +252,12 @@ void log_partition_backward(const Context& context, const Chain& chain, const Vi
       posterior.before = edges->before;
       posterior.after = edges->after;
     } else {
-      fill(call,
-           Matrices<T>(Layout::row_major({1, 1, model.stored.count() * model.matrices_per_sequence}), to_transitions),
-           0);
+      call.fill(
+          Matrices<T>(Layout::row_major({1, 1, model.stored.count() * model.matrices_per_sequence}), to_transitions),
+          0);
     }
     if (shape.count() == 0) {
-      for (const Matrices<T>& boundary : {posterior.first, posterior.last}) fill(call, boundary, 0);
+      for (const Matrices<T>& boundary : {posterior.first, posterior.last}) call.fill(boundary, 0);
       return;
     }
     kernels<T>(call).posterior(call, posterior);

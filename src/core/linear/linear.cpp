@@ -1,7 +1,7 @@
 // The public linear layers: checks, empty shapes and gradients. Back ends do the rest.
 #include "core/checks.h"
 #include "core/linear/problems.h"
-#include "core/wide_result.h"
+#include "core/staged_result.h"
 
 namespace sparring {
 namespace {
@@ -30,16 +30,14 @@ Finish check_finish(const AnyMatrices& x, const Weight& weight, const View& out,
                       arguments.input("x_scale", options.x_scale, {1, 1, x.rows}, scaled_types),
                       arguments.input("weight_scale", options.weight_scale, {1, 1, weight.rows}, scaled_types),
                       options.activation};
-  if (shape.count() > 0 && x.count() > 0 && (finish.out.data == x.data || finish.pre_activation.data == x.data)) {
-    reject("out", "memory of its own", "x's");
-  }
+  for (const AnyMatrices& result : {finish.out, finish.pre_activation}) check_apart("out", result, x, "x's");
   return finish;
 }
 
 // Also takes empty arrays.
 void multiply(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out) {
   if (out.count() == 0) return;
-  a.columns == 0 ? call.backend.fill(call, out, 0) : real_product(call, a, b, out);
+  a.columns == 0 ? call.fill(out, 0) : real_product(call, a, b, out);
 }
 
 void expand(const Call& call, const AnyWeight& weight, const AnyMatrices& dense) {
@@ -92,11 +90,7 @@ void linear_backward(const Context& context, const View& x_view, const Weight& w
     expand(call, weight, dense);
     multiply(call, grad, dense, to_x);
   }
-  if (to_bias) {
-    const Held<AnyMatrices> ones = call.scratch(dtype, {1, 1, x.rows});
-    if (x.rows > 0) call.backend.fill(call, ones, 1);
-    multiply(call, ones, grad, to_bias);
-  }
+  if (to_bias) multiply(call, call.ones(dtype, x.rows), grad, to_bias);
   if (to_weight || to_mask) {
     const AnyMatrices& unmasked = to_weight ? to_weight : to_mask;
     multiply(call, grad.transposed(), x, unmasked);

@@ -117,7 +117,7 @@ void run(const Call& call, const Job& job) {
 template <class Make>
 void run_checked(const Call& call, const Source& source, const Make& make) {
   const auto first = call.scratch<int64_t>({1, 1, 1});
-  call.backend.fill(call, first, static_cast<double>(FaultLog::kNone));
+  call.fill(first, static_cast<double>(FaultLog::kNone));
   const FaultLog faults{first.data, source.columns + 8};
   run(call, make(faults));
   const int64_t code = call.backend.fetch(call, first.data);
@@ -198,7 +198,7 @@ void pack_values(const Context& context, const WeightSource& unchecked, const We
   const int64_t length = values_size(call, packed);
   if (packed.values.columns != length) reject("values", std::to_string(length), std::to_string(packed.values.columns));
   if (packed.format == Format::sparse24) return run(call, packing::GatherPairs{source, packed, Bits(packed.values)});
-  call.backend.fill(call, packed.values.block(0, 0, length - BitmapTile::kSpareValues, 1, BitmapTile::kSpareValues), 0);
+  call.fill(packed.values.block(0, 0, length - BitmapTile::kSpareValues, 1, BitmapTile::kSpareValues), 0);
   run(call, packing::MoveKept{source, packed, Bits(packed.values), false});
 }
 

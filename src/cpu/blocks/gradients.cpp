@@ -1,10 +1,10 @@
 // The gated layers' gradients to the weight and the scales.
 #include "core/blocks/segments.h"
+#include "core/entry_points.h"
 #include "cpu/blocks/groups.h"
-#include "cpu/kernels.h"
 #include "cpu/simd_math.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace blocks {
 namespace {
 
@@ -108,4 +108,4 @@ const BlockKernels& block_kernels() {
   return kKernels;
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

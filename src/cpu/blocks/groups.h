@@ -7,7 +7,7 @@
 #include "cpu/nest.h"
 #include "cpu/widen.h"
 
-namespace sparring::SPARRING_ISA::blocks {
+namespace sparring::SPARRING_BACKEND::blocks {
 
 void multiply(const Call& call, const BlockProduct& problem);
 void outer(const Call& call, const BlockOuter& problem);
@@ -58,18 +58,4 @@ SPARRING_INLINE void for_each_line_vector(int64_t count, int64_t length, const R
   }
 }
 
-template <class T>
-auto into_packed_x(const Workspace<T>& work) {
-  return [packed = work.packed_x](Vec<T> values, int64_t row, int64_t k) {
-    store(packed + row * kPackedPitch<T> + k, values);
-  };
-}
-
-template <class T>
-auto into_packed_y(const Workspace<T>& work, int depth) {
-  return [packed = work.packed_y, depth](Vec<T> values, int64_t k, int64_t column) {
-    store(packed_y_slot(packed, depth, k, column), values);
-  };
-}
-
-}  // namespace sparring::SPARRING_ISA::blocks
+}  // namespace sparring::SPARRING_BACKEND::blocks

@@ -3,7 +3,7 @@
 #include "cpu/blocks/groups.h"
 #include "cpu/simd_math.h"
 
-namespace sparring::SPARRING_ISA::blocks {
+namespace sparring::SPARRING_BACKEND::blocks {
 namespace {
 
 constexpr int64_t kMostStreamedTriples = 4;
@@ -104,8 +104,7 @@ struct Products {
       };
       multiply_packed<SumRule<T>>(work, rows, piece.count, pack_rows, first, depth);
     });
-    const Matrices<const T> cells{{{1, piece.count, rows}, 0, 1, work.pitch}, work.cells};
-    for_each_vector<T>(cells, 0, [&](Vec<T> values, int64_t n, int64_t row) {
+    for_each_vector<T>(work.matrix(rows, piece.count).transposed(), 0, [&](Vec<T> values, int64_t n, int64_t row) {
       store(&sums(0, piece.entries[n].triple, top + row), 1, lanes_at<T>(row, rows), values);
     });
   }
@@ -199,6 +198,21 @@ void finish_outputs(const Call& call, const BlockProduct& problem, const Matrice
                 });
 }
 
+template <class T>
+void probe_triples(const Call& call, const BlockProduct& problem, const Matrices<T>& sums) {
+  const Gate& in = problem.choices.in;
+  const int workers = threads_for(call, 2.0 * static_cast<double>(sums.count()));
+  parallel_tasks(call, problem.choices.examples, workers, [&](int64_t example, int /*worker*/) {
+    for (int64_t slot = 0; slot < in.slots; ++slot) {
+      const int64_t columns = in.block_at(example, slot) < 0 ? 0 : sums.columns;
+      Vec<T> dot{};
+      for (int64_t column = 0; column < columns; column += kLanes<T>)
+        dot += load_row(sums, example * in.slots + slot, column, 0) * load_any<T>(problem.probe, example, column);
+      problem.probed.store(0, example, slot, across_lanes<T>(dot, std::plus{})[0]);
+    }
+  });
+}
+
 }  // namespace
 
 void multiply(const Call& call, const BlockProduct& whole) {
@@ -214,8 +228,9 @@ void multiply(const Call& call, const BlockProduct& whole) {
                         multiply_groups<Element>(call, problem, sums);
                       }
                       finish_outputs<T>(call, problem, sums);
+                      if (problem.probe) probe_triples<T>(call, problem, sums);
                     });
   });
 }
 
-}  // namespace sparring::SPARRING_ISA::blocks
+}  // namespace sparring::SPARRING_BACKEND::blocks

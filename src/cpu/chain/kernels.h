@@ -5,7 +5,7 @@
 #include "cpu/nest.h"
 #include "cpu/simd_math.h"
 
-namespace sparring::SPARRING_ISA::chain {
+namespace sparring::SPARRING_BACKEND::chain {
 
 template <class T>
 void sweep(const Call& call, const Sweep<T>& problem);
@@ -33,4 +33,4 @@ SPARRING_INLINE T exponentiate(const T* values, int64_t count, T shift, T* weigh
   return across_lanes<T>(sum, std::plus{})[0];
 }
 
-}  // namespace sparring::SPARRING_ISA::chain
+}  // namespace sparring::SPARRING_BACKEND::chain

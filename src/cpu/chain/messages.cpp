@@ -1,9 +1,9 @@
 // Reads marginals and paths from a chain's messages.
+#include "core/entry_points.h"
 #include "core/random.h"
 #include "cpu/chain/kernels.h"
-#include "cpu/kernels.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace chain {
 namespace {
 
@@ -116,4 +116,4 @@ const ChainKernels& chain_kernels() {
   return kBoth;
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

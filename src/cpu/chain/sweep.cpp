@@ -1,7 +1,7 @@
 // Walks chains. A few go in step, so that they share each pass over the transitions and hide each other's latency.
 #include "cpu/chain/kernels.h"
 
-namespace sparring::SPARRING_ISA::chain {
+namespace sparring::SPARRING_BACKEND::chain {
 namespace {
 
 constexpr int kMostWalks = 16;
@@ -288,4 +288,4 @@ void sweep(const Call& call, const Sweep<T>& problem) {
 template void sweep(const Call&, const Sweep<float>&);
 template void sweep(const Call&, const Sweep<double>&);
 
-}  // namespace sparring::SPARRING_ISA::chain
+}  // namespace sparring::SPARRING_BACKEND::chain

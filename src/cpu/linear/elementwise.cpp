@@ -1,11 +1,11 @@
 // The linear layers' passes over single arrays.
-#include "cpu/kernels.h"
+#include "core/entry_points.h"
 #include "cpu/linear/kernels.h"
 #include "cpu/linear/readers.h"
 #include "cpu/parallel.h"
 #include "cpu/simd_math.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 namespace {
 
 void expand(const Call& call, const AnyWeight& weight, const AnyMatrices& dense) {
@@ -62,4 +62,4 @@ const LinearKernels& linear_kernels() {
   return kKernels;
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

@@ -3,8 +3,8 @@
 
 #include "core/linear/problems.h"
 
-namespace sparring::SPARRING_ISA::linear {
+namespace sparring::SPARRING_BACKEND::linear {
 
 void multiply(const Call& call, const Linear& problem);
 
-}  // namespace sparring::SPARRING_ISA::linear
+}  // namespace sparring::SPARRING_BACKEND::linear

@@ -4,7 +4,7 @@
 #include "cpu/nest.h"
 #include "cpu/simd_math.h"
 
-namespace sparring::SPARRING_ISA::linear {
+namespace sparring::SPARRING_BACKEND::linear {
 namespace {
 
 constexpr int kMostStreamedTokens = 4;
@@ -164,10 +164,9 @@ void multiply_in_tiles(const Call& call, const Linear& problem, const Matrices<c
       for (int64_t first = 0; first < x.columns; first += kBlockDepth) add_block(IntegerRule{}, first);
     }
     const Finish finish = problem.finish.of(tile.left, tile.top, tile.columns, tile.rows);
-    const Matrices<const T> cells{{{1, tile.columns, tile.rows}, 0, 1, work.pitch}, work.cells};
-    for_each_vector<T>(cells, 0, [&](Vec<T> sums, int64_t token, int64_t row) {
-      finish_vector<T>(finish, integers, sums, token, row);
-    });
+    for_each_vector<T>(
+        work.matrix(tile.rows, tile.columns).transposed(), 0,
+        [&](Vec<T> sums, int64_t token, int64_t row) { finish_vector<T>(finish, integers, sums, token, row); });
   });
 }
 
@@ -205,4 +204,4 @@ void multiply(const Call& call, const Linear& problem) {
   });
 }
 
-}  // namespace sparring::SPARRING_ISA::linear
+}  // namespace sparring::SPARRING_BACKEND::linear

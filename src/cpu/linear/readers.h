@@ -12,7 +12,7 @@
 #include "core/linear/problems.h"
 #include "cpu/widen.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 inline constexpr int kStepColumns = 32;
 // Rows are too short for the hardware to see them coming, so a cursor asks for the same columns of a later row.
@@ -352,4 +352,4 @@ void with_reader(const AnyWeight& weight, const Visit& visit) {
   });
 }
 
-}  // namespace sparring::SPARRING_ISA
+}  // namespace sparring::SPARRING_BACKEND

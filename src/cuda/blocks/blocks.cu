@@ -1,6 +1,6 @@
 // Chooses the kernels of a gated layer.
+#include "core/entry_points.h"
 #include "cuda/blocks/kernels.cuh"
-#include "cuda/kernels.h"
 #include "cuda/linear/kernels.h"
 
 namespace sparring::cuda::blocks {
@@ -39,7 +39,7 @@ void multiply_chunk(const Call& call, BlockProduct problem, Method method) {
   }
   const auto sums = call.scratch(compute_dtype(x.dtype), {1, choices.triples(), problem.out.columns}, 4);
   multiply_grouped(call, {choices, x, problem.weight, sums}, method);
-  finish_outputs(call, problem, sums);
+  (problem.probe ? finish_probed_outputs : finish_outputs)(call, problem, sums);
 }
 
 void multiply(const Call& call, const BlockProduct& problem) {
@@ -55,7 +55,8 @@ void multiply(const Call& call, const BlockProduct& problem) {
                       problem.out.columns,
                       size,
                       !problem.weight.first.runs_along_rows(),
-                      has_whole_pieces(problem.weight)};
+                      has_whole_pieces(problem.weight),
+                      static_cast<bool>(problem.probe)};
   const Method method = choose_method(shape, gpu(call).multiprocessors);
   const bool has_sums = in.slots > 1 && method != Method::stream && method != Method::sorted_stream;
   problem.in_chunks(has_sums ? kRoutingBytes + problem.out.columns * at_least(size, 4)

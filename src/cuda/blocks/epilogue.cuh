@@ -7,34 +7,139 @@
 
 namespace sparring::cuda::blocks {
 
-using linear::lane;
-
 // A warp's 16 rows pass through shared memory 256 bytes at a time, so that each is written in whole cache lines.
 // Results that need only a scale are rounded first. The rest pass as float32, so that one short loop holds every
 // activation.
-template <class Element, class Shape>
+//
+// Unless IsLayer, the result is a weight's gradient, with no bias, activation or `pre_activation`. Its tiles have few
+// steps, and storing one takes as long as two of them. So its rounded rows wait, in shared memory and in registers, and
+// leave a few at a time during the next tile. A layer's tiles are faster without that.
+template <class Element, class Shape, bool IsLayer>
 class RowWriter {
  public:
   static constexpr int kRowBytes = 256;
-  static constexpr int kRoundedPitch = kRowBytes + 16;
-  static constexpr int kWarpBytes = 15 * kRoundedPitch + kRowBytes;
+  static constexpr int kWarpBytes = 16 * kRowBytes;
+
+  __device__ __forceinline__ explicit RowWriter(float* staging) : staging_(staging) {}
 
   // `own` is the member in the warp's row lane % 16, with a negative target if there is none.
-  __device__ __forceinline__ static void run(const RowFinish& finish, const typename Shape::Sums& sums, float* staging,
-                                             const Member<float>& own, int left) {
-    const bool in_runs = has_whole_pieces(finish.out) && finish.out.columns % 8 == 0 && !finish.accumulates &&
-                         (!finish.pre_activation || has_whole_pieces(finish.pre_activation));
-    const bool is_wide = finish.out.dtype == DType::float32;
-    const int columns = min(Shape::kTokens, static_cast<int>(finish.out.columns) - left);
-    if (in_runs && !is_wide && !finish.bias && finish.activation == Activation::none) {
+  __device__ __forceinline__ void take(const RowFinish& finish, const typename Shape::Sums& sums,
+                                       const Member<float>& own, int left) {
+    const bool has_before = IsLayer && finish.pre_activation;
+    const bool only_scales = finish.out.dtype != DType::float32 && !finish.accumulates &&
+                             (!IsLayer || (!finish.bias && finish.activation == Activation::none));
+    if (only_scales && finish.out.column_stride == 1 && (!has_before || finish.pre_activation.column_stride == 1)) {
 #pragma unroll 1
-      for (bool is_last = !finish.pre_activation;; is_last = true) {
-        auto* const data = static_cast<Element*>(is_last ? finish.out.data : finish.pre_activation.data);
-        write_rounded(data + left, is_last ? finish.out.row_stride : finish.pre_activation.row_stride, sums, staging,
-                      own.target, own.in_scale * (is_last ? own.out_scale : 1), columns);
+      for (bool is_last = !has_before;; is_last = true) {
+        write_all();
+        AnyMatrices out = finish.out;
+        if (!is_last) out.data = finish.pre_activation.data, out.row_stride = finish.pre_activation.row_stride;
+        keep_rounded(out, sums, own.target, left, own.in_scale * (is_last ? own.out_scale : 1));
+        if constexpr (IsLayer) write_at_once();
         if (is_last) return;
       }
     }
+    write_all();
+    write_wide(finish, sums, own, left);
+    // Frees these registers for the work above.
+#pragma unroll
+    for (uint32_t& pair : held_) pair = 0;
+  }
+
+  __device__ __forceinline__ void write_some() {
+    if (!IsLayer && waiting_ > 0) write_turn(kHalves * kTurns - waiting_--, in_runs_);
+  }
+  __device__ __forceinline__ void write_all() {
+#pragma unroll 1
+    while (!IsLayer && waiting_ > 0) write_some();
+  }
+
+ private:
+  static constexpr int kRounded = at_most<int>(kRowBytes / sizeof(Element), Shape::kTokens);
+  static constexpr int kHalves = Shape::kTokens / kRounded;
+  static constexpr int kTurns = 4;  // for each half
+  static constexpr int kColumns = kRowBytes / sizeof(float);
+  static constexpr int kPasses = 4;
+
+  // Free of bank conflicts both ways.
+  __device__ __forceinline__ Element* rounded_at(int row, int column) const {
+    return reinterpret_cast<Element*>(staging_) + row * (kRowBytes / sizeof(Element)) + (column ^ row % 8 * 8);
+  }
+  __device__ __forceinline__ Element* line_of(int row) const {
+    return reinterpret_cast<Element*>(__shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_line_), row));
+  }
+
+  __device__ __forceinline__ void stage_held() const {
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < kRounded / 4; ++n) {
+      Element* const first = rounded_at(lane() / 4, n / 2 % 8 * 8 + lane() % 4 * 2);
+      *reinterpret_cast<uint32_t*>(first + n % 2 * 8 * (kRowBytes / sizeof(Element)) + n / 16 * 64) = held_[n];
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void write_at_once() const {
+    if (in_runs_) {
+#pragma unroll
+      for (int turn = 0; turn < kHalves * kTurns; ++turn) write_turn(turn, true);
+      return;
+    }
+#pragma unroll 1
+    for (int turn = 0; turn < kHalves * kTurns; ++turn) write_turn(turn, false);
+  }
+
+  __device__ __forceinline__ void write_turn(int turn, bool in_runs) const {
+    if (kHalves == 2 && turn == kTurns) stage_held();
+    const int first = turn / kTurns * kRounded;
+    const int top = turn % kTurns * (16 / kTurns);
+    if (in_runs) {
+      const int column = lane() % 16 * 8;
+#pragma unroll
+      for (int pair = 0; pair < 16 / kTurns; pair += 2) {
+        const int row = top + pair + lane() / 16;
+        Element* const line = line_of(row);
+        if (line == nullptr || first + column >= columns_) continue;
+        *reinterpret_cast<uint4*>(line + first + column) = *reinterpret_cast<const uint4*>(rounded_at(row, column));
+      }
+      return;
+    }
+#pragma unroll 2
+    for (int row = top; row < top + 16 / kTurns; ++row) {
+      Element* const line = line_of(row);
+      const int remaining = line == nullptr ? 0 : columns_ - first - lane();
+#pragma unroll
+      for (int n = 0; n < kRounded; n += kWarp) {
+        if (n < remaining) line[first + lane() + n] = *rounded_at(row, n + lane());
+      }
+    }
+  }
+
+  __device__ __forceinline__ void keep_rounded(const AnyMatrices& out, const typename Shape::Sums& sums, int target,
+                                               int left, float own_scale) {
+    const float scales[] = {__shfl_sync(kWholeWarp, own_scale, lane() / 4),
+                            __shfl_sync(kWholeWarp, own_scale, lane() / 4 + 8)};
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+#pragma unroll
+      for (int n = 0; n < kRounded / 4; ++n) {
+        const uint32_t* pair = &sums[0][half * kRounded / 2 + 2 * n];
+        held_[n] =
+            pack_pair<Element>(__uint_as_float(pair[0]) * scales[n % 2], __uint_as_float(pair[1]) * scales[n % 2]);
+      }
+      if (half == 0) stage_held();
+    }
+    own_line_ = target < 0 ? nullptr : static_cast<Element*>(out.data) + target * out.row_stride + left;
+    columns_ = min(Shape::kTokens, static_cast<int>(out.columns) - left);
+    in_runs_ = has_whole_pieces(out);
+    waiting_ = kHalves * kTurns;
+  }
+
+  __device__ __forceinline__ void write_wide(const RowFinish& finish, const typename Shape::Sums& sums,
+                                             const Member<float>& own, int left) const {
+    const bool in_runs = has_whole_pieces(finish.out) && finish.out.columns % 8 == 0 && !finish.accumulates &&
+                         (!finish.pre_activation || has_whole_pieces(finish.pre_activation));
+    const int columns = min(Shape::kTokens, static_cast<int>(finish.out.columns) - left);
     Member<float> members[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -44,44 +149,11 @@ class RowWriter {
 #pragma unroll 1
     for (int chunk = 0; chunk * kColumns < columns; ++chunk) {
       __syncwarp();
-      stage(sums, shared_address(staging), chunk);
+      stage(sums, shared_address(staging_), chunk);
       __syncwarp();
-      is_wide ? write_chunk<float>(finish, staging, members, left + chunk * kColumns, in_runs)
-              : write_chunk<Element>(finish, staging, members, left + chunk * kColumns, in_runs);
-    }
-  }
-
- private:
-  static constexpr int kColumns = kRowBytes / sizeof(float);
-  static constexpr int kPasses = 4;
-
-  __device__ __forceinline__ static void write_rounded(Element* out, int64_t pitch, const typename Shape::Sums& sums,
-                                                       float* staging, int own_target, float own_scale, int columns) {
-    constexpr int kChunk = at_most<int>(kRowBytes / sizeof(Element), Shape::kTokens);
-    constexpr int kPitch = kRoundedPitch / sizeof(Element);
-    const float scales[] = {__shfl_sync(kWholeWarp, own_scale, lane() / 4),
-                            __shfl_sync(kWholeWarp, own_scale, lane() / 4 + 8)};
-    auto* const rows = reinterpret_cast<Element*>(staging);
-    const int column = lane() % 16 * 8;
-#pragma unroll
-    for (int first = 0; first < Shape::kTokens; first += kChunk) {
-      if (first >= columns) break;
-      __syncwarp();
-#pragma unroll
-      for (int n = 0; n < kChunk / 4; ++n) {
-        const uint32_t* pair = &sums[0][first / 2 + 2 * n];
-        const float scaled[] = {__uint_as_float(pair[0]) * scales[n % 2], __uint_as_float(pair[1]) * scales[n % 2]};
-        store_run<2>(rows + (lane() / 4 + n % 2 * 8) * kPitch + n / 2 * 8 + lane() % 4 * 2, scaled);
-      }
-      __syncwarp();
-#pragma unroll
-      for (int pair = 0; pair < 16; pair += 2) {
-        const int row = pair + lane() / 16;
-        const int target = __shfl_sync(kWholeWarp, own_target, row);
-        if (target < 0 || first + column >= columns) continue;
-        *reinterpret_cast<uint4*>(out + target * pitch + first + column) =
-            *reinterpret_cast<const uint4*>(rows + row * kPitch + column);
-      }
+      finish.out.dtype == DType::float32
+          ? write_chunk<float>(finish, staging_, members, left + chunk * kColumns, in_runs)
+          : write_chunk<Element>(finish, staging_, members, left + chunk * kColumns, in_runs);
     }
   }
 
@@ -90,22 +162,16 @@ class RowWriter {
     return row * kColumns + (column ^ row % 4 * 8 ^ column / 32 * 4);
   }
 
-  // Registers cannot be indexed, so a search finds the chunk's.
-  template <int First = 0, int End = Shape::kTokens / kColumns>
   __device__ __forceinline__ static void stage(const typename Shape::Sums& sums, unsigned staging, int chunk) {
-    if constexpr (End - First > 1) {
-      constexpr int kMiddle = (First + End) / 2;
-      chunk < kMiddle ? stage<First, kMiddle>(sums, staging, chunk) : stage<kMiddle, End>(sums, staging, chunk);
-    } else {
+    with_constant<Shape::kTokens / kColumns>(chunk, [&]<int Chunk>() {
 #pragma unroll
       for (int n = 0; n < kColumns / 2; n += 2) {
         const int word = place(lane() / 4, n / 4 * 8 + lane() % 4 * 2) + n / 2 % 2 * 8 * kColumns;
-        // As plain stores, the branches would be merged into one that indexes the sums in local memory.
         asm volatile("st.shared.v2.u32 [%0], {%1, %2}; // chunk %3" ::"r"(staging + 4 * word),
-                     "r"(sums[0][First * kColumns / 2 + n]), "r"(sums[0][First * kColumns / 2 + n + 1]), "n"(First)
+                     "r"(sums[0][Chunk * kColumns / 2 + n]), "r"(sums[0][Chunk * kColumns / 2 + n + 1]), "n"(Chunk)
                      : "memory");
       }
-    }
+    });
   }
 
   // A lane has 8 columns of each of a few rows: every eighth, or `in_runs` two runs of 4. In a half type those are
@@ -150,7 +216,7 @@ class RowWriter {
       each([&](float, int pass, int n) { return staging[place(lane() / 8 + 4 * pass, first + 8 * n)]; });
     }
     each([&](float sum, int pass, int) { return sum * members[pass].in_scale; });
-    if constexpr (sizeof(Out) == 2) {
+    if constexpr (IsLayer && sizeof(Out) == 2) {
       if (finish.bias) {
         float bias[8];
 #pragma unroll
@@ -174,6 +240,13 @@ class RowWriter {
     }
     write(finish.out);
   }
+
+  float* const staging_;
+  uint32_t held_[kRounded / 4] = {};  // pairs of the half that is not staged
+  Element* own_line_ = nullptr;
+  int columns_ = 0;
+  int waiting_ = 0;  // turns
+  bool in_runs_ = false;
 };
 
 }  // namespace sparring::cuda::blocks

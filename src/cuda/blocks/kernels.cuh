@@ -1,16 +1,12 @@
 // The parts of the CUDA gated layers.
 #pragma once
 
+#include "cuda/alignment.h"
 #include "cuda/blocks/routing.cuh"
 
 namespace sparring::cuda::blocks {
 
-// Whether lines are contiguous, and made of whole pieces of 16 bytes on 16-byte boundaries.
-SPARRING_INLINE bool has_whole_pieces(const AnyMatrices& matrix) {
-  const int64_t size = size_of(matrix.dtype);
-  const int64_t bytes = (matrix.rows == 1 ? 0 : matrix.row_stride * size) | matrix.columns * size;
-  return matrix.column_stride == 1 && (bytes | reinterpret_cast<intptr_t>(matrix.data)) % 16 == 0;
-}
+using cuda::has_whole_pieces;
 
 // The blocks, or their transposes, whichever run along their rows.
 inline AnyMatrices lines_of(const BlockArray& blocks) {
@@ -106,6 +102,8 @@ void outer_hopper(const Call& call, const BlockOuter& problem);
 // Finishes each output from the rows of its triples. Without `sums`, there is one input slot, and this finishes the
 // outputs whose triple used no block.
 void finish_outputs(const Call& call, const BlockProduct& problem, const AnyMatrices& sums);
+// The same for a product with a probe.
+void finish_probed_outputs(const Call& call, const BlockProduct& problem, const AnyMatrices& sums);
 // Finishes the groups that had several segments.
 void add_parts(const Call& call, const BlockOuter& problem, const Segments& segments, const AnyMatrices& parts);
 void slot_gradients(const Call& call, const SlotGradients& problem);

@@ -1,6 +1,7 @@
 // From a gated layer's shape to the kernels that run it. Plain C++, so that it is tested without a GPU.
 #pragma once
 
+#include "core/blocks/problems.h"
 #include "cuda/plan.h"
 
 namespace sparring::cuda::blocks {
@@ -29,6 +30,12 @@ inline constexpr int kMostRanked = 4096;
 // A streaming thread takes this many lines of a block at once.
 inline constexpr int kStreamedLines = 4;
 
+// And this many elements of each. Unaligned ones are loaded singly, and an odd number of them suits the sizes on both
+// sides of a power of two.
+constexpr int streamed_width(int element_bytes, bool aligned) {
+  return aligned ? 16 / element_bytes : element_bytes == 8 ? 3 : 5;
+}
+
 struct Problem {
   int64_t examples, in_slots, out_slots;
   int64_t in_blocks, out_blocks;
@@ -36,6 +43,7 @@ struct Problem {
   int element_bytes;
   bool transposed;  // blocks run down their columns
   bool aligned;     // and their lines are whole pieces of 16 bytes
+  bool probes;      // so each triple needs a row of sums, which only tiles make
 };
 
 // How many lanes of a warp lie along a line of `length` vectors, each of `bytes`.
@@ -61,12 +69,13 @@ inline double estimate_microseconds(const Problem& problem, Method method, int m
   if (method == Method::stream || method == Method::sorted_stream) {
     const bool sorts = method == Method::sorted_stream;
     const bool cached = used * block_bytes / (sorts ? real(problem.out_blocks) / 2 : 1) < kCacheBytes;
-    const int vector = problem.aligned ? 16 / problem.element_bytes : 1;
+    const int vector = streamed_width(problem.element_bytes, problem.aligned);
     const int lanes = lanes_along(ceil_div(problem.transposed ? problem.out_size : problem.in_size, vector),
                                   vector * problem.element_bytes);
     const int depth = problem.transposed ? 32 / lanes * kStreamedLines : lanes * vector;
     const double rounds = real(problem.in_slots * ceil_div(problem.in_size, depth)) / 2;
-    const double rate = at_most(cached ? kCacheRate : kMemoryRate, 0.8e6 * vector * problem.element_bytes);
+    const double rate =
+        at_most(cached ? kCacheRate : kMemoryRate, 0.8e6 * (problem.aligned ? 16 : problem.element_bytes));
     return (sorts ? sorting(pairs) : 0) + std::max({1.08 * from_memory, triples * block_bytes / rate, 0.6 * rounds});
   }
 
@@ -85,21 +94,18 @@ inline double estimate_microseconds(const Problem& problem, Method method, int m
 
 inline Method choose_method(const Problem& problem, int multiprocessors) {
   if (problem.in_slots * problem.in_size == 0 || problem.in_blocks * problem.out_blocks == 0) return Method::stream;
-  Method best = Method::stream;
+  if (std::max({problem.in_blocks * problem.out_blocks, problem.in_size, problem.out_size}) > kMostGrouped)
+    return Method::stream;
+  Method best = problem.element_bytes > 2 ? Method::plain_tiles : Method::wide_tiles;
   const auto consider = [&](Method method) {
-    if (estimate_microseconds(problem, method, multiprocessors) < estimate_microseconds(problem, best, multiprocessors))
+    if (estimate_microseconds(problem, method, multiprocessors) <=
+        estimate_microseconds(problem, best, multiprocessors))
       best = method;
   };
-  // Groups and the elements of a block's line are counted in 32 bits.
-  constexpr int64_t kMost = int64_t{1} << 29;
-  if (std::max({problem.in_blocks * problem.out_blocks, problem.in_size, problem.out_size}) > kMost) return best;
+  if (problem.element_bytes == 2) consider(Method::narrow_tiles);
+  if (problem.probes) return best;
   consider(Method::sorted_stream);
-  if (problem.element_bytes > 2) {
-    consider(Method::plain_tiles);
-  } else {
-    consider(Method::wide_tiles);
-    consider(Method::narrow_tiles);
-  }
+  consider(Method::stream);
   return best;
 }
 

@@ -221,7 +221,10 @@ OuterRoutes<T> route_outer(const Call& call, const BlockOuter& problem, TileSize
   launch<list_groups_kernel<T>>(call, early(call, {ceil_div(threads, kThreads)}), choices, sorted.keys, sorted.triples,
                                 starts, members);
   const int64_t tiles = ceil_div(problem.grad.columns, size.members) * ceil_div(problem.x.columns, size.columns);
-  return {{sorted.memory, lists}, members, Segments::of(choices, sorted.keys, starts, tiles, 2 * tiles_at_once)};
+  return {{sorted.memory, lists},
+          members,
+          Segments::of(choices, sorted.keys, starts, tiles, 2 * tiles_at_once),
+          sorted.zeros};
 }
 
 template ProductRoutes<float> route_product(const Call&, const BlockProduct&, TileSize);

@@ -7,12 +7,6 @@
 
 namespace sparring::cuda::blocks {
 
-// For the kernels that begin with `await_earlier_kernels`.
-inline Grid early(const Call& call, Grid grid) {
-  grid.starts_early = gpu(call).runs_hopper_kernels;
-  return grid;
-}
-
 // The triples by group, and then by number. Those that use no block come last.
 struct SortedTriples {
   std::shared_ptr<void> memory;
@@ -41,8 +35,7 @@ struct TileList {
   unsigned across;
 
   [[nodiscard]] __device__ __forceinline__ unsigned count() const { return counters[0] * across; }
-  // Each block starts with the item of its own number.
-  __device__ __forceinline__ unsigned take() const { return gridDim.x + atomicAdd(counters + 1, 1); }
+  [[nodiscard]] __device__ __forceinline__ int* taken() const { return counters + 1; }
   __device__ __forceinline__ GroupTile operator[](unsigned item) const {
     const Band band = bands[item / across];
     const unsigned within = item - band.first_tile * across;
@@ -70,6 +63,7 @@ struct OuterRoutes {
   std::shared_ptr<void> memory[2];
   const Member<T>* members;  // `in_scale` is the product of the two
   Segments segments;
+  int* taken;  // a counter of items, at 0
 };
 
 template <class T>
@@ -92,10 +86,10 @@ struct OuterTiles {
         down(ceil_div(problem.grad.columns, size.members)),
         across(ceil_div(problem.x.columns, size.columns)) {}
 
-  [[nodiscard]] SPARRING_INLINE int64_t count() const { return segments.count() * down * across; }
-  __device__ __forceinline__ OuterTile operator[](int64_t item) const {
-    const int64_t index = item / (down * across);
-    const auto within = static_cast<unsigned>(item - index * (down * across));
+  [[nodiscard]] SPARRING_INLINE unsigned count() const { return segments.count() * down * across; }
+  __device__ __forceinline__ OuterTile operator[](unsigned item) const {
+    const unsigned index = item / (down * across);
+    const unsigned within = item - index * (down * across);
     return {segments[index], static_cast<int>(within / across) * size.members,
             static_cast<int>(within % across) * size.columns};
   }

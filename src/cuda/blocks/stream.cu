@@ -9,6 +9,11 @@ namespace {
 
 constexpr int kStreamThreads = 128;
 
+template <class T, int N>
+struct Loose {
+  T item[N];
+};
+
 struct StreamShape {
   AnyMatrices lines;  // of the first block
   int lanes;          // along a line; the rest of the warp lies across lines
@@ -17,13 +22,14 @@ struct StreamShape {
   Numbering warps;
 };
 
-// Lines are a block's rows, or its columns if Transposed. A lane holds Width elements of each of a few lines.
-template <class Element, int Width, bool Transposed>
+// Lines are a block's rows, or its columns if Transposed. A lane holds kWidth elements of each of a few lines.
+template <class Element, bool Aligned, bool Transposed>
 class WarpStream {
  public:
   using T = ComputeOf<Element>;
+  static constexpr int kWidth = streamed_width(sizeof(Element), Aligned);
   static constexpr int kLines = kStreamedLines;
-  static constexpr int kSums = Transposed ? Width : kLines;
+  static constexpr int kSums = Transposed ? kWidth : kLines;
 
   __device__ __forceinline__ WarpStream(const BlockProduct& problem, const StreamShape& shape, int64_t piece)
       : problem_(problem),
@@ -32,7 +38,7 @@ class WarpStream {
         along_(lane_ & (shape.lanes - 1)),
         across_(lane_ >> shape.lane_bits),
         line_step_(kWarp >> shape.lane_bits),
-        first_output_(Transposed ? (piece * shape.lanes + along_) * Width : piece * line_step_ * kLines + across_) {}
+        first_output_(Transposed ? (piece * shape.lanes + along_) * kWidth : piece * line_step_ * kLines + across_) {}
 
   // Each lane looks up one input slot, for the whole warp.
   __device__ __forceinline__ void add_slots(unsigned example, int64_t out_block) {
@@ -69,11 +75,12 @@ class WarpStream {
 
  private:
   // Chunks whose loads are in flight together.
-  static constexpr int kBatch = Width == 1 ? 4 : 2;
+  static constexpr int kBatch = 2;
 
+  using Piece = std::conditional_t<Aligned, Run<Element, kWidth>, Loose<Element, kWidth>>;
   struct Chunk {
-    Run<Element, Width> weights[kLines];
-    Run<Element, Transposed ? kLines : Width> inputs;
+    Piece weights[kLines];
+    std::conditional_t<Transposed, Run<Element, kLines>, Piece> inputs;
     T scale;
   };
 
@@ -100,20 +107,31 @@ class WarpStream {
   __device__ __forceinline__ Chunk load(const Element* block, const Element* x, int64_t place, bool wanted) const {
     const AnyMatrices& lines = shape_.lines;
     const int64_t line = Transposed ? place * line_step_ * kLines + across_ : first_output_;
-    const int64_t position = Transposed ? first_output_ : (place * shape_.lanes + along_) * Width;
+    const int64_t position = Transposed ? first_output_ : (place * shape_.lanes + along_) * kWidth;
     const int remaining =
         wanted && position < lines.columns ? static_cast<int>(at_most<int64_t>(lines.rows - line, kWarp * kLines)) : 0;
-    const Element* next = block + line * lines.row_stride + position * (Width == 1 ? lines.column_stride : 1);
-    const int64_t x_stride = Width == 1 || Transposed ? problem_.x.column_stride : 1;
+    const Element* next = block + line * lines.row_stride + position * (Aligned ? 1 : lines.column_stride);
+    const auto elements = static_cast<int>(at_most<int64_t>(lines.columns - position, kWidth));
+    const auto read = [&](Piece& piece, const Element* first, int64_t stride) {
+      if constexpr (Aligned) {
+        piece = load_run<kWidth>(first);
+      } else {
+#pragma unroll
+        for (int n = 0; n < kWidth; ++n, first += stride) {
+          if (n < elements) piece.item[n] = *first;
+        }
+      }
+    };
+    const int64_t x_stride = !Aligned || Transposed ? problem_.x.column_stride : 1;
     Chunk chunk{};
 #pragma unroll
     for (int n = 0; n < kLines; ++n, next += line_step_ * lines.row_stride) {
       if (n * line_step_ >= remaining) continue;
-      chunk.weights[n] = load_run<Width>(next);
+      read(chunk.weights[n], next, lines.column_stride);
       if constexpr (Transposed) chunk.inputs.item[n] = x[(line + n * line_step_) * x_stride];
     }
     if constexpr (!Transposed) {
-      if (remaining > 0) chunk.inputs = load_run<Width>(x + position * x_stride);
+      if (remaining > 0) read(chunk.inputs, x + position * x_stride, x_stride);
     }
     return chunk;
   }
@@ -123,7 +141,7 @@ class WarpStream {
     for (int output = 0; output < kSums; ++output) {
       T part = 0;
 #pragma unroll
-      for (int k = 0; k < (Transposed ? kLines : Width); ++k) {
+      for (int k = 0; k < (Transposed ? kLines : kWidth); ++k) {
         part += static_cast<T>(Transposed ? chunk.weights[k].item[output] : chunk.weights[output].item[k]) *
                 static_cast<T>(chunk.inputs.item[k]);
       }
@@ -139,7 +157,7 @@ class WarpStream {
   bool is_bad_ = false;
 };
 
-template <class Element, int Width, bool Transposed>
+template <class Element, bool Aligned, bool Transposed>
 __global__ void __launch_bounds__(kStreamThreads, 5)
     stream_kernel(const __grid_constant__ BlockProduct problem, const __grid_constant__ StreamShape shape,
                   const int* order) {
@@ -147,20 +165,21 @@ __global__ void __launch_bounds__(kStreamThreads, 5)
   if (global_thread() / kWarp >= shape.warps.count()) return;
   const Position at = shape.warps[global_thread() / kWarp];
   const OutputFinish<ComputeOf<Element>> output(problem, order != nullptr ? order[at.row] : at.row);
-  WarpStream<Element, Width, Transposed> stream(problem, shape, at.column);
+  WarpStream<Element, Aligned, Transposed> stream(problem, shape, at.column);
   stream.add_slots(output.example, output.block);
   stream.finish(output);
 }
 
-template <class Element, int Width, bool Transposed>
+template <class Element, bool Aligned, bool Transposed>
 void launch_stream(const Call& call, const BlockProduct& problem, const int* order) {
   const AnyMatrices lines = lines_of(problem.weight);
-  const int lanes = lanes_along(lines.columns / Width, Width * sizeof(Element));
-  const int64_t along = ceil_div(lines.columns, lanes * Width);
+  constexpr int kWidth = streamed_width(sizeof(Element), Aligned);
+  const int lanes = lanes_along(ceil_div(lines.columns, kWidth), kWidth * sizeof(Element));
+  const int64_t along = ceil_div(lines.columns, lanes * kWidth);
   const int64_t across = ceil_div(lines.rows, kWarp / lanes * kStreamedLines);
   const StreamShape shape{lines, lanes, std::countr_zero(static_cast<unsigned>(lanes)), Transposed ? across : along,
                           Numbering({1, problem.out.rows, Transposed ? along : across})};
-  launch<stream_kernel<Element, Width, Transposed>>(
+  launch<stream_kernel<Element, Aligned, Transposed>>(
       call, early(call, {ceil_div(shape.warps.count(), kStreamThreads / kWarp), kStreamThreads}), problem, shape,
       order);
 }
@@ -169,11 +188,10 @@ void launch_stream(const Call& call, const BlockProduct& problem, const int* ord
 
 void stream_blocks(const Call& call, const BlockProduct& problem, const int* order) {
   with_float_type(problem.x.dtype, [&]<class Element>(Element) {
-    constexpr int kWidth = 16 / sizeof(Element);
     const bool whole = has_whole_pieces(problem.weight);
     const auto run = problem.weight.first.runs_along_rows()
-                         ? (whole ? launch_stream<Element, kWidth, false> : launch_stream<Element, 1, false>)
-                         : (whole ? launch_stream<Element, kWidth, true> : launch_stream<Element, 1, true>);
+                         ? (whole ? launch_stream<Element, true, false> : launch_stream<Element, false, false>)
+                         : (whole ? launch_stream<Element, true, true> : launch_stream<Element, false, true>);
     run(call, problem, order);
   });
 }

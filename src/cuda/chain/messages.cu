@@ -1,8 +1,8 @@
 // Reads marginals and paths from a chain's messages, and chooses the kernel that makes those.
+#include "core/entry_points.h"
 #include "core/random.h"
 #include "cuda/chain/kernels.cuh"
 #include "cuda/for_each.cuh"
-#include "cuda/kernels.h"
 
 namespace sparring::cuda::chain {
 namespace {

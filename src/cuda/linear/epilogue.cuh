@@ -229,26 +229,20 @@ class WarpEpilogue {
   // Exact results are the bits of int32_t.
   using Run = cuda::Run<float, Width>;
 
-  // Registers cannot be indexed, so a search finds the chunk's.
-  template <int First = 0, int End = Shape::kTokens / kChunk>
   __device__ __forceinline__ static void stage(const typename Shape::Sums& sums, uint32_t* staging, int chunk) {
-    if constexpr (End - First > 1) {
-      constexpr int kMiddle = (First + End) / 2;
-      chunk < kMiddle ? stage<First, kMiddle>(sums, staging, chunk) : stage<kMiddle, End>(sums, staging, chunk);
-    } else {
-      const unsigned own = shared_address(staging + lane() % 4 * 2 * kPitch + lane() / 4);
+    const unsigned own = shared_address(staging + lane() % 4 * 2 * kPitch + lane() / 4);
+    with_constant<Shape::kTokens / kChunk>(chunk, [&]<int Chunk>() {
 #pragma unroll
       for (int block = 0; block < Shape::kBlocks; ++block) {
 #pragma unroll
         for (int n = 0; n < kChunk / 2; ++n) {
           const int word = (n / 4 * 8 + n % 2) * kPitch + 8 * (block + Shape::kBlocks * (n / 2 % 2));
-          // As plain stores, the branches would be merged into one that indexes the sums in local memory.
           asm volatile("st.shared.u32 [%0], %1; // chunk %2" ::"r"(own + 4 * word),
-                       "r"(sums[block][First * kChunk / 2 + n]), "n"(First)
+                       "r"(sums[block][Chunk * kChunk / 2 + n]), "n"(Chunk)
                        : "memory");
         }
       }
-    }
+    });
   }
 
   template <class T>

@@ -2,18 +2,17 @@
 #pragma once
 
 #include "core/linear/problems.h"
+#include "cuda/alignment.h"
 #include "cuda/linear/plan.h"
 
 namespace sparring::cuda::linear {
 
-// Whether rows are contiguous and start on 16-byte boundaries.
-inline bool has_aligned_rows(const AnyMatrices& matrix) {
-  return matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
-         (matrix.rows == 1 ||
-          (matrix.row_stride >= matrix.columns && matrix.row_stride * size_of(matrix.dtype) % 16 == 0));
+// Whether tiles can be copied from it. The copy engine needs rows that do not overlap.
+inline bool suits_tiles(const AnyMatrices& matrix) {
+  return has_aligned_rows(matrix) && (matrix.rows == 1 || matrix.row_stride >= matrix.columns);
 }
 
-// Tensor cores, for half types and int8. x and a masked weight have aligned rows. Part n of a split goes to matrix n of
+// Tensor cores, for half types and int8. x suits tiles. Part n of a split goes to matrix n of
 // the result.
 template <Loading Kind>
 void launch_portable(const Call& call, const Linear& problem, const TilePlan& plan);

@@ -1,6 +1,6 @@
 // Chooses the kernels of a linear layer.
+#include "core/entry_points.h"
 #include "cuda/for_each.cuh"
-#include "cuda/kernels.h"
 #include "cuda/linear/kernels.h"
 
 namespace sparring::cuda::linear {
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Sum>
 void finish_sums(const Call& call, const AnyMatrices& parts, const Finish& finish) {
-  const Grid grid{.blocks = ceil_div(finish.out.count(), kThreads), .starts_early = gpu(call).runs_hopper_kernels};
+  const Grid grid = early(call, {ceil_div(finish.out.count(), kThreads)});
   launch<finish_kernel<Sum>>(call, grid, parts.as<const Sum>(), finish, Numbering(finish.out.shape()));
 }
 
@@ -30,7 +30,7 @@ Loading loading_of(const AnyWeight& weight) {
   if (weight.format != Format::masked) return weight.format == Format::sparse24 ? Loading::sparse24 : Loading::bitmap;
   if (!weight.pattern) return Loading::dense;
   const bool selects = weight.pattern.dtype == DType::boolean;
-  if (has_aligned_rows(weight.values) && has_aligned_rows(weight.pattern)) {
+  if (suits_tiles(weight.values) && suits_tiles(weight.pattern)) {
     return selects ? Loading::selected : Loading::multiplied;
   }
   return selects ? Loading::ragged_selected : Loading::ragged_multiplied;
@@ -42,7 +42,7 @@ void launch_tiles(const Call& call, const Linear& problem, const TilePlan& plan)
     if (loading_of(problem.weight) != Kind)
       return launch_tiles<Loading{static_cast<int>(Kind) + 1}>(call, problem, plan);
   }
-  if constexpr (SPARRING_HOPPER && !is_ragged(Kind)) {
+  if constexpr (SPARRING_HOPPER) {
     if (gpu(call).runs_hopper_kernels) return launch_hopper<Kind>(call, problem, plan);
   }
   launch_portable<Kind>(call, problem, plan);
@@ -51,9 +51,9 @@ void launch_tiles(const Call& call, const Linear& problem, const TilePlan& plan)
 void multiply_on_tensor_cores(const Call& call, const Linear& problem) {
   const auto& [x, weight, finish] = problem;
   const Problem shape{loading_of(weight), x.rows, weight.rows, x.columns * size_of(x.dtype)};
-  const Machine machine{gpu(call).multiprocessors, gpu(call).runs_hopper_kernels && !is_ragged(shape.loading)};
+  const Machine machine{gpu(call).multiprocessors, gpu(call).runs_hopper_kernels};
   const bool is_strided = weight.values.column_stride != 1 || (weight.pattern && weight.pattern.column_stride != 1);
-  if (is_strided || expands_first(shape, machine)) {
+  if (is_strided || (shape.loading != Loading::dense && expands_first(shape, machine))) {
     const Held<AnyMatrices> dense = expanded(call, weight);
     return multiply_on_tensor_cores(call, {x, AnyWeight::masked(dense), finish});
   }
@@ -78,7 +78,7 @@ void multiply(const Call& call, const Linear& problem) {
   if (x.columns == 0) return stream_weight(call, problem);
   const bool is_wide = size_of(x.dtype) >= 4;
   if (is_wide && x.rows > 3 * kStreamedTokens) return multiply_by_blas(call, problem);
-  const Held<AnyMatrices> aligned = has_aligned_rows(x) ? Held<AnyMatrices>(x) : expanded(call, AnyWeight::masked(x));
+  const Held<AnyMatrices> aligned = suits_tiles(x) ? Held<AnyMatrices>(x) : expanded(call, AnyWeight::masked(x));
   // Tiles count tokens, rows and a row's bytes in 32 bits.
   constexpr int64_t kLongestSide = (int64_t{1} << 30) - 1024;
   if (is_wide || std::max({x.rows, x.columns, weight.rows}) > kLongestSide) {

@@ -9,11 +9,31 @@ namespace {
 template <class Element>
 using SumOf = std::conditional_t<std::is_same_v<Element, int8_t>, int32_t, ComputeOf<Element>>;
 
+// Eight narrow elements that start anywhere, from the aligned words that hold them. Up to 4 bytes on each side are
+// read.
+template <class T>
+__device__ __forceinline__ Run<T, 8> read_by_words(const T* first) {
+  constexpr int kWords = 2 * sizeof(T);
+  const auto lead = static_cast<unsigned>(reinterpret_cast<uintptr_t>(first) % 4);
+  const auto* source = reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(first) - lead);
+  uint32_t words[kWords + 1];
+#pragma unroll
+  for (int n = 0; n <= kWords; ++n) words[n] = source[n];
+  Run<uint32_t, kWords> run;
+#pragma unroll
+  for (int n = 0; n < kWords; ++n) run.item[n] = __funnelshift_r(words[n], words[n + 1], 8 * lead);
+  return reinterpret_bits<Run<T, 8>>(run);
+}
+
 // Zeros stand beyond the last column.
 template <class T>
 __device__ __forceinline__ Run<T, 8> read_eight(const AnyMatrices& source, bool aligned, int64_t row, int64_t column) {
   const T* first = &source.as<const T>()(0, row, column);
   if (aligned && column + 8 <= source.columns) return *reinterpret_cast<const Run<T, 8>*>(first);
+  if constexpr (sizeof(T) < 4) {
+    if (!aligned && source.column_stride == 1 && column > 0 && column + 12 <= source.columns)
+      return read_by_words(first);
+  }
   Run<T, 8> run{};
 #pragma unroll
   for (int n = 0; n < 8; ++n) {

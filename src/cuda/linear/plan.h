@@ -31,18 +31,19 @@ inline constexpr TileSize kHopperSparse24[] = {{64, 16, 4},  {64, 64, 4},   {128
 inline constexpr TileSize kHopperBitmap[] = {{64, 16, 2, 2}, {128, 16, 2, 2}, {128, 32, 2, 2},
                                              {128, 64, 2},   {128, 128, 2},   {128, 256, 2}};
 inline constexpr TileSize kHopperMasked[] = {{64, 16, 2}, {128, 16, 2}, {128, 64, 1}, {128, 128, 1}, {128, 256, 1}};
-inline constexpr TileSize kHopperDense[] = {{128, 16, 2}, {128, 128, 1}, {128, 256, 1}};
+inline constexpr TileSize kHopperRagged[] = {{128, 32, 1, 2}, {128, 256, 1}};
+inline constexpr TileSize kHopperDense[] = {{128, 16, 2}, {128, 128, 1}, {128, 192, 1}, {128, 256, 1}};
 inline constexpr TileSize kPortableSparse24[] = {{64, 16, 2}, {128, 64, 2}, {256, 96, 1}};
 inline constexpr TileSize kPortableBitmap[] = {{64, 16, 2, 2}, {64, 64, 2}};
 inline constexpr TileSize kPortableMasked[] = {{64, 16, 1}, {128, 64, 1}};
-inline constexpr TileSize kRagged[] = {{64, 16, 2, 2}, {64, 32, 2, 2}, {128, 64, 1}};
+inline constexpr TileSize kPortableRagged[] = {{64, 32, 2, 2}, {128, 64, 1}};
 inline constexpr TileSize kPortableDense[] = {{64, 16, 2}, {256, 64, 1}};
 }  // namespace sizes
 
 // Each of these is a kernel for each dtype.
 constexpr std::span<const TileSize> tile_sizes(Loading loading, bool hopper) {
   using List = std::span<const TileSize>;
-  if (is_ragged(loading)) return sizes::kRagged;
+  if (is_ragged(loading)) return hopper ? List(sizes::kHopperRagged) : List(sizes::kPortableRagged);
   switch (loading) {
     case Loading::sparse24:
       return hopper ? List(sizes::kHopperSparse24) : List(sizes::kPortableSparse24);
@@ -67,6 +68,9 @@ struct Machine {
   bool hopper;
 };
 
+// Tiles of fewer tokens are never paired.
+inline constexpr int kPairedTokens = 128;
+
 struct TilePlan {
   int size;     // an index into `tile_sizes`
   Split steps;  // several parts leave partial sums, which a second kernel adds
@@ -81,11 +85,11 @@ inline double estimate_cycles(const Problem& problem, const Machine& machine, co
   constexpr double kWeightBytes[] = {0.5625, 0.5, 1.5, 2, 1.5, 2, 1};  // for each byte of a dense weight
   const double weight_bytes = kWeightBytes[static_cast<int>(problem.loading)] * size.rows * size.panels * kPanelBytes;
   const auto tokens = static_cast<double>(std::min<int64_t>(size.tokens, problem.tokens));
-  const double taken_in = weight_bytes + tokens * size.panels * kPanelBytes;
+  // Ragged rows straddle sectors and cache lines, and come in small copies.
+  const double taken_in = weight_bytes * (is_ragged(problem.loading) ? 3.5 : 1) + tokens * size.panels * kPanelBytes;
   const double instructions = size.rows / 64.0 * size.panels * (problem.loading == Loading::sparse24 ? 2 : 4);
   const double multiplying = instructions * (size.tokens / 2.0 + 16) * (machine.hopper ? 1 : 2);
-  const bool decodes = problem.loading == Loading::bitmap || is_ragged(problem.loading);
-  const double decoding = decodes ? 3.5 * size.rows * size.panels : 0;
+  const double decoding = problem.loading == Loading::bitmap ? 3.5 * size.rows * size.panels : 0;
   const double step = std::max(multiplying + decoding, taken_in / 54) + taken_in / 400;
 
   const int64_t down = ceil_div(problem.rows, size.rows);
@@ -117,7 +121,8 @@ inline TilePlan plan_tiles(const Problem& problem, const Machine& machine) {
     const TileSize size = sizes[index];
     const int64_t tiles = ceil_div(problem.rows, size.rows) * ceil_div(problem.tokens, size.tokens);
     // Pairs save traffic and so power, but take longer to start.
-    const bool is_long = tiles > 3 * machine.multiprocessors && size.tokens >= 128 && problem.rows >= 16 * size.rows;
+    const bool is_long =
+        tiles > 3 * machine.multiprocessors && size.tokens >= kPairedTokens && problem.rows >= 16 * size.rows;
     const int cluster = machine.hopper && is_long && problem.tokens >= size.tokens ? 2 : 1;
     for (const int64_t parts : {int64_t{1}, machine.multiprocessors / tiles}) {
       if (parts < 1) continue;
@@ -134,7 +139,7 @@ inline TilePlan plan_tiles(const Problem& problem, const Machine& machine) {
 // With enough tokens, it is faster to write the dense weight once than to apply the mask for each tile of tokens.
 inline bool expands_first(const Problem& problem, const Machine& machine) {
   if (problem.loading == Loading::sparse24 || problem.loading == Loading::dense) return false;
-  if (is_ragged(problem.loading)) return problem.tokens > 64;
+  if (is_ragged(problem.loading)) return problem.tokens > (machine.hopper ? 512 : 64);
   return problem.tokens > (machine.hopper ? 1024 : 256);
 }
 

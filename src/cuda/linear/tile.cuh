@@ -5,8 +5,9 @@
 #pragma once
 
 #include "core/linear/problems.h"
+#include "cuda/copies.cuh"
+#include "cuda/fragments.cuh"
 #include "cuda/linear/plan.h"
-#include "cuda/runtime.cuh"
 
 namespace sparring::cuda::linear {
 
@@ -14,7 +15,8 @@ inline constexpr int kGroupThreads = 4 * kWarp;
 // Swizzled boxes start at multiples of this.
 inline constexpr int kBoxAlignment = 1024;
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
+// Whether this warp is the first of its group. The vote tells the compiler that whole warps branch.
+__device__ __forceinline__ bool leads_group() { return __any_sync(kWholeWarp, threadIdx.x % kGroupThreads == 0); }
 
 // Rows of bytes in global memory. They start on 16-byte boundaries.
 struct ByteRows {
@@ -87,22 +89,6 @@ struct TileShape {
 template <class T>
 __device__ __forceinline__ const T& shared_at(unsigned address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
-}
-
-// Four 8x8 matrices of 16-bit elements. Lanes 8 n to 8 n + 7 give the addresses of the rows of matrix n.
-template <bool Transposed = false>
-__device__ __forceinline__ void load_matrices(uint32_t (&items)[4], unsigned address) {
-#define SPARRING_LOAD(form)                                                               \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(items[0]), "=r"(items[1]), "=r"(items[2]), "=r"(items[3])           \
-               : "r"(address)                                                             \
-               : "memory")
-  if constexpr (Transposed) {
-    SPARRING_LOAD(".trans");
-  } else {
-    SPARRING_LOAD("");
-  }
-#undef SPARRING_LOAD
 }
 
 // This warp's fragments of 32 bytes of each row of a box.

@@ -1,12 +1,11 @@
-// The one tile loop of the linear layers. Producer warps fill a ring of slots, each with one step of x and of the
-// weight; consumer warps multiply them and finish the tile. Two things are swapped in: the `WeightTiles`, and the
-// Cores, which are a GPU's ways to copy and to multiply.
+// The one tile loop of the linear layers. Each slot of the ring has one step of x and of the weight. Two things are
+// swapped in: the `WeightTiles`, and the Cores.
 #pragma once
 
 #include "cuda/linear/epilogue.cuh"
 #include "cuda/linear/kernels.h"
+#include "cuda/linear/ring.cuh"
 #include "cuda/linear/weight_tiles.cuh"
-#include "cuda/pipeline.cuh"
 
 namespace sparring::cuda::linear {
 
@@ -52,21 +51,22 @@ struct Schedule {
   }
 };
 
-template <Loading Kind, class Element, class Shape, class Cores>
+template <Loading Kind, class Element, class TileShape, class GpuCores>
 struct TileJob {
+  using Shape = TileShape;
+  using Cores = GpuCores;
   using Weights = WeightTiles<Kind, Element, Shape, Cores>;
   using Panel = typename Shape::Panel;
   static constexpr int kWeightsAt = Shape::kPanels * Panel::kBytes;
   static constexpr int kSlotBytes = round_up(kWeightsAt + Weights::kBytes, kBoxAlignment);
-  static constexpr int kMostSlots = 8;
-  static constexpr int kOtherBytes = Staging<Shape>::kBytes + Pipeline<kMostSlots>::kBarrierBytes;
-  static constexpr int kSlots = at_most((Cores::kSharedBytes - kOtherBytes) / kSlotBytes, kMostSlots);
-  static constexpr int kSharedBytes = kSlots * kSlotBytes + kOtherBytes;
-  static constexpr int kConsumers = Shape::kWarps * kWarp;
+  static constexpr int kSlots = slots_that_fit<Cores>(kSlotBytes, Staging<Shape>::kBytes, 8);
+  using Memory = Ring<kSlots, kSlotBytes, Staging<Shape>::kBytes>;
+  static constexpr int kProducers = kGroupThreads;
+  static constexpr int kProducerRegisters = is_ragged(Kind) ? 56 : 24;
+  static constexpr int kFillArrivals = Cores::kFillArrivals;
   // Teams of producers take the steps in turn, because starting a step's copies takes long. With more teams than slots,
   // one could lap another.
-  static constexpr int kTeams = at_most(kGroupThreads / Cores::kProducerThreads, kSlots);
-  static_assert(kSlots >= 2);
+  static constexpr int kTeams = at_most(kProducers / Cores::kProducerThreads, kSlots);
 
   typename Cores::Source x;
   typename Weights::Sources weights;
@@ -74,33 +74,36 @@ struct TileJob {
   Finish finish;
   Writing writing;
 
-  __device__ __forceinline__ void produce(int team, Pipeline<kSlots>& pipeline, unsigned slots) const {
-    int steps_to_skip = team;
+  [[nodiscard]] SPARRING_INLINE int cluster() const { return Shape::kTokens < kPairedTokens ? 1 : schedule.cluster; }
+
+  __device__ __forceinline__ void produce(Memory& ring, int warp) const {
+    int steps_to_skip = warp / (Cores::kProducerThreads / kWarp);
+    if (steps_to_skip >= kTeams) return;
     Weights loader;
     schedule.for_each_own([&](const Work& work) {
 #pragma unroll 1
-      for (int step = work.first_step; step < work.end_step; ++step, pipeline.advance()) {
+      for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
         if (steps_to_skip-- > 0) continue;
         steps_to_skip = kTeams - 1;
-        pipeline.await_empty();
-        const unsigned slot = slots + pipeline.slot() * kSlotBytes;
-        const typename Cores::Copier copier{pipeline.full_barrier()};
-        loader.load(copier, weights, slot + kWeightsAt, work.top, step);
+        ring.await_empty();
+        const unsigned slot = ring.data();
+        const typename Cores::Copier copier{ring.full_barrier()};
+        // The weight has further to come, but a bitmap's first copy waits to learn where its values are.
+        if constexpr (Kind != Loading::bitmap) loader.load(copier, weights, slot + kWeightsAt, work.top, step);
 #pragma unroll
         for (int panel = 0; panel < Shape::kPanels; ++panel) {
           copier.template copy_to_cluster<Panel>(slot + panel * Panel::kBytes, x, work.first_token,
-                                                 (step * Shape::kPanels + panel) * kPanelBytes, work.tokens,
-                                                 schedule.cluster);
+                                                 (step * Shape::kPanels + panel) * kPanelBytes, work.tokens, cluster());
         }
+        if constexpr (Kind == Loading::bitmap) loader.load(copier, weights, slot + kWeightsAt, work.top, step);
         copier.finish();
       }
     });
   }
 
-  __device__ __forceinline__ void consume(int warp, Pipeline<kSlots>& pipeline, unsigned slots,
-                                          uint32_t* staging) const {
+  __device__ __forceinline__ void consume(Memory& ring, int warp) const {
     const Cores cores{warp % Shape::kShiftWarps / 4};
-    staging += warp * Staging<Shape>::kWarpWords;
+    uint32_t* const staging = Memory::template other<uint32_t>() + warp * Staging<Shape>::kWarpWords;
     schedule.for_each_own([&](const Work& work) {
       const int own_row = work.top + Shape::first_row(0, 0);
       if (finish.bias && own_row < finish.bias.columns) {
@@ -109,41 +112,18 @@ struct TileJob {
       typename Shape::Sums sums = {};
 #pragma unroll 1
       for (int step = work.first_step; step < work.end_step; ++step) {
-        pipeline.await_full();
-        const unsigned slot = slots + pipeline.slot() * kSlotBytes;
-        if (Shape::kShifts == 1 || step % Shape::kShifts == warp / Shape::kShiftWarps) {
+        ring.await_full();
+        const unsigned slot = ring.data();
+        if (Shape::kShifts == 1 || (step & (Shape::kShifts - 1)) == warp / Shape::kShiftWarps) {
           Weights::multiply(cores, weights, sums, slot + kWeightsAt, slot);
         }
-        Cores::release(pipeline, schedule.cluster);
+        Cores::release(ring, cluster());
       }
       if (!merge_shifts<Shape>(sums, staging, warp)) return;
       finish_warp<Element, Shape>(finish, writing, sums, staging, {work.part, work.first_token, work.tokens, work.top});
     });
   }
 };
-
-template <class Job, class Shape, class Cores>
-__global__ void __launch_bounds__(Job::kConsumers + kGroupThreads, 1) tile_kernel(const __grid_constant__ Job job) {
-  extern __shared__ __align__(kBoxAlignment) unsigned char ring[];
-  const unsigned slots = shared_address(ring);
-  constexpr int kStagingAt = Job::kSlots * Job::kSlotBytes;
-  const int cluster = job.schedule.cluster;
-  Pipeline<Job::kSlots> pipeline(slots + kStagingAt + Staging<Shape>::kBytes, Cores::kFillArrivals,
-                                 Shape::kWarps * Cores::release_arrivals(cluster));
-  Cores::start(cluster);
-  // The shuffle tells the compiler that whole warps branch, so that the loops' counters go to uniform registers.
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);
-  if (warp >= Shape::kWarps) {
-    Cores::template become_producer<Shape, 24>();
-    const int team = (warp - Shape::kWarps) / (Cores::kProducerThreads / kWarp);
-    if (team < Job::kTeams) job.produce(team, pipeline, slots);
-    Cores::stop(cluster);
-  } else {
-    Cores::template become_consumer<Shape, 240>();
-    job.consume(warp, pipeline, slots, reinterpret_cast<uint32_t*>(ring + kStagingAt));
-    Cores::stop(cluster);
-  }
-}
 
 template <Loading Kind, class Element, class Cores, int Index = 0>
 void launch_size(const Call& call, const Linear& problem, const TilePlan& plan) {
@@ -157,10 +137,7 @@ void launch_size(const Call& call, const Linear& problem, const TilePlan& plan) 
   const Job job{
       Cores::template describe<typename Job::Panel>(ByteRows::of(problem.x), schedule.tile_tokens / plan.cluster),
       Job::Weights::describe(problem.weight), schedule, problem.finish, choose_writing<Element>(problem.finish)};
-  const int64_t clusters = std::min<int64_t>(job.schedule.count(), gpu(call).multiprocessors / plan.cluster);
-  launch<tile_kernel<Job, Shape, Cores>>(
-      call, {clusters * plan.cluster, Job::kConsumers + kGroupThreads, Job::kSharedBytes, plan.cluster, Cores::kHopper},
-      job);
+  launch_job(call, job, schedule.count());
 }
 
 template <Loading Kind, class Cores>

@@ -1,7 +1,6 @@
 // Copying and multiplying on sm_80 and later: cp.async, and mma on fragments that each warp loads for itself.
 #pragma once
 
-#include "cuda/copies.cuh"
 #include "cuda/linear/tile_kernel.cuh"
 
 namespace sparring::cuda::linear {
@@ -51,17 +50,32 @@ struct WarpCores {
     template <int Rows, int Pitch>
     __device__ __forceinline__ void copy_ragged(unsigned box, const Source& source, int top, int left) const {
       constexpr int kPieces = Pitch / 16;
-      const int last_rows = source.pitch >= 16 ? 1 : source.count;
+      const int own = threadIdx.x % kProducerThreads;
       const char* corner = source.data + top * source.pitch + left;
       const int rows = static_cast<int>(source.count) - top;
       const int remaining = static_cast<int>(source.bytes) - left;
+      const auto lead_of = [](const char* start) { return static_cast<int>(reinterpret_cast<uintptr_t>(start) % 16); };
+      if (remaining >= Pitch) {
+        // A thread's rows all have one lead. Each row's last piece is left over, for a thread of its own.
+        constexpr int kRowStep = kProducerThreads / (kPieces - 1);
+        const int row = own / (kPieces - 1);
+        const int byte = own % (kPieces - 1) * 16;
+        const char* next = corner + row * source.pitch;
+        next += byte - lead_of(next);
 #pragma unroll
-      for (int first = 0; first < Rows * kPieces; first += kProducerThreads) {
-        const int piece = first + threadIdx.x % kProducerThreads;
-        if (piece >= Rows * kPieces) break;
+        for (int n = 0; n < Rows; n += kRowStep, next += kRowStep * source.pitch) {
+          if (row + n < rows) copy_or_clear(box + (row + n) * Pitch + byte, next, true);
+        }
+        const char* last = corner + own * source.pitch + (Pitch - 16);
+        if (own < min(Rows, rows)) copy_or_clear(box + own * Pitch + (Pitch - 16), last - lead_of(last), true);
+        return;
+      }
+      const int last_rows = source.pitch >= 16 ? 1 : source.count;
+#pragma unroll 1
+      for (int piece = own; piece < Rows * kPieces; piece += kProducerThreads) {
         const int row = piece / kPieces;
         const char* start = corner + row * source.pitch;
-        const int byte = piece % kPieces * 16 - static_cast<int>(reinterpret_cast<uintptr_t>(start) % 16);
+        const int byte = piece % kPieces * 16 - lead_of(start);
         copy_piece(box + 16 * piece, start + byte, row < rows ? max(min(remaining - byte, 16), 0) : 0,
                    row >= rows - last_rows);
       }
@@ -82,10 +96,10 @@ struct WarpCores {
     pipeline.mark_empty();
   }
   __device__ __forceinline__ static void start(int /*cluster*/) {}
-  __device__ __forceinline__ static void stop(int /*cluster*/) { asm volatile("cp.async.wait_all;" ::: "memory"); }
-  template <class, int Registers>
+  __device__ __forceinline__ static void stop(int /*cluster*/) {}
+  template <class, int ProducerRegisters>
   __device__ __forceinline__ static void become_producer() {}
-  template <class, int Registers>
+  template <class, int ProducerRegisters>
   __device__ __forceinline__ static void become_consumer() {}
   // Lets the tensor cores see what ordinary stores and cp.async have put in shared memory.
   __device__ __forceinline__ static void publish() {}
@@ -140,41 +154,6 @@ struct WarpCores {
                     : sparse_mma<Element, 0>(&sums[block][token / 2], weights[block], x, codes[block]);
       }
     }
-  }
-
- private:
-  template <class Element>
-  __device__ __forceinline__ static void mma(uint32_t* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define SPARRING_MMA(type)                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (std::is_same_v<Element, Float16>) {
-      SPARRING_MMA("f16");
-    } else {
-      SPARRING_MMA("bf16");
-    }
-#undef SPARRING_MMA
-  }
-
-  template <class Element, int Selector>
-  __device__ __forceinline__ static void sparse_mma(uint32_t* d, const uint32_t (&a)[4], const uint32_t (&b)[4],
-                                                    uint32_t codes) {
-#define SPARRING_MMA(form)                                                                                  \
-  asm("mma.sp::ordered_metadata.sync.aligned." form                                                         \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"                \
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                      \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(codes), \
-        "n"(Selector))
-    if constexpr (std::is_same_v<Element, Float16>) {
-      SPARRING_MMA("m16n8k32.row.col.f32.f16.f16.f32");
-    } else if constexpr (std::is_same_v<Element, BFloat16>) {
-      SPARRING_MMA("m16n8k32.row.col.f32.bf16.bf16.f32");
-    } else {
-      SPARRING_MMA("m16n8k64.row.col.s32.s8.s8.s32");
-    }
-#undef SPARRING_MMA
   }
 };
 

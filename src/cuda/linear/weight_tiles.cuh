@@ -13,6 +13,16 @@ namespace sparring::cuda::linear {
 template <Loading, class Element, class Shape, class Cores>
 struct WeightTiles;
 
+// Multiplies a whole step of weights that are held in registers.
+template <class Element, class Shape, class Cores, int Count>
+__device__ __forceinline__ void multiply_step(const Cores& cores, typename Shape::Sums& sums,
+                                              typename Shape::Fragments (&weights)[Count], unsigned x) {
+  Cores::begin(sums, weights);
+#pragma unroll
+  for (int n = 0; n < Count; ++n) cores.template multiply_held<Element, Shape>(sums, weights[n], {x, 32 * n});
+  Cores::end(sums);
+}
+
 template <class Element, class Shape, class Cores>
 struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
   using Layout = Sparse24Layout;
@@ -93,13 +103,10 @@ __device__ __forceinline__ uint32_t masked_pair(uint32_t pair, uint32_t marks) {
   if constexpr (Selects) {
     // Adding 127 moves "not 0" to each byte's sign, which the permutation spreads over two bytes.
     asm("prmt.b32 %0, %1, 0, 0x9988;" : "=r"(marks) : "r"(marks + 0x7f7f));
-    pair &= marks;
-  } else if constexpr (std::is_same_v<Element, Float16>) {
-    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(marks));
+    return pair & marks;
   } else {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(marks), "r"(0x80008000));
+    return multiply_pairs<Element>(pair, marks);
   }
-  return pair;
 }
 
 // Dense weights, and both kinds of mask.
@@ -144,17 +151,13 @@ struct WeightTiles {
       for (int byte = 0; byte < kStepBytes; byte += 32) {
         cores.template multiply_dense<Element, Shape>(sums, {slot, byte}, {x, byte});
       }
+      Cores::end(sums);
     } else {
       typename Shape::Fragments weights[kStepBytes / 32];
 #pragma unroll
       for (int byte = 0; byte < kStepBytes; byte += 32) load_masked(weights[byte / 32], slot, byte);
-      Cores::begin(sums, weights);
-#pragma unroll
-      for (int byte = 0; byte < kStepBytes; byte += 32) {
-        cores.template multiply_held<Element, Shape>(sums, weights[byte / 32], {x, byte});
-      }
+      multiply_step<Element, Shape>(cores, sums, weights, x);
     }
-    Cores::end(sums);
   }
 
  private:
@@ -216,18 +219,13 @@ struct WeightTiles<Kind, Element, Shape, Cores> {
     };
     const uint16_t* values[] = {own(uint16_t{}, sources.values, slot, 0), own(uint16_t{}, sources.values, slot, 1)};
     const Mark* marks[] = {own(Mark{}, sources.mask, slot + kMaskAt, 0), own(Mark{}, sources.mask, slot + kMaskAt, 1)};
+    typename Shape::Fragments weights[kColumns / 16];
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      typename Shape::Fragments weights;
-#pragma unroll
-      for (int item = 0; item < 4; ++item) {
-        const auto pair_of = [&](const auto* row) {
-          return row[column + item / 2 * 8] | row[column + item / 2 * 8 + 1] << 8 * sizeof *row;
-        };
-        weights[0][item] = masked_pair<Element, sizeof(Mark) == 1>(pair_of(values[item % 2]), pair_of(marks[item % 2]));
-      }
-      cores.template multiply_held<Element, Shape>(sums, weights, {x, 2 * column});
+    for (int n = 0; n < kColumns / 4; ++n) {
+      const auto pair_of = [&](const auto* row) { return row[n / 2 * 8] | row[n / 2 * 8 + 1] << 8 * sizeof *row; };
+      weights[n / 4][0][n % 4] = masked_pair<Element, sizeof(Mark) == 1>(pair_of(values[n % 2]), pair_of(marks[n % 2]));
     }
+    multiply_step<Element, Shape>(cores, sums, weights, x);
   }
 };
 
@@ -288,54 +286,80 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
     const uint4 run = reinterpret_cast<const uint4&>(tile.first);
     if (__all_sync(kWholeWarp, run.z == 0)) return;
 
-    typename Shape::Fragments weights[BitmapTile::kColumns / 16];
+    // A lane's runs follow those of the earlier lanes of its quad. Its two rows are counted in the halves of one word.
+    const int top = Shape::first_row(0, 0) % BitmapTile::kRows;
+    const uint32_t* words = tile.bits[top] + lane();
+    const uint32_t bits[] = {words[0], words[kWarp]};
+    const uint32_t own = __popc(bits[0]) + (__popc(bits[1]) << 16);
+    const uint32_t earlier = add_earlier_lane(add_earlier_lane(own, 1), 2) - own;
+    const unsigned values = address + sizeof(BitmapTile) + run.x % kCopyValues * sizeof(Element);
+    const auto run_of = [&](int half) {
+      const unsigned row_start = values + tile.row_start[top + 8 * half + lane() / 4] * sizeof(Element);
+      return LaneRun(bits[half], __dp2a_lo(earlier, unsigned{sizeof(Element)} << 8 * half, row_start));
+    };
+    LaneRun runs[] = {run_of(0), run_of(1)};
+    // The tensor cores work on each 32 columns while the next are decoded.
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = Shape::first_row(0, half) % BitmapTile::kRows + lane() / 4;
-      const int quad_lane = lane() % 4;
-      const uint4 words = reinterpret_cast<const uint4&>(tile.bits[row]);
-      const uint32_t own = tile.bits[row][quad_lane];
-      const int earlier = run.x % kCopyValues + tile.row_start[row] + (quad_lane > 0 ? __popc(words.x) : 0) +
-                          (quad_lane > 1 ? __popc(words.y) : 0) + (quad_lane > 2 ? __popc(words.z) : 0);
-      take_run(weights, half, own, address + sizeof(BitmapTile) + earlier * sizeof(Element));
-    }
-    Cores::begin(sums, weights);
+    for (int left = 0; left < BitmapTile::kColumns; left += 32) {
+      typename Shape::Fragments weights[2];
 #pragma unroll
-    for (int byte = 0; byte < 2 * kPanelBytes; byte += 32) {
-      cores.template multiply_held<Element, Shape>(sums, weights[byte / 32], {x, byte});
+      for (int n = 0; n < 8; ++n) {
+        const int half = n / 4, pair = n % 4;
+        weights[pair / 2][0][pair % 2 * 2 + half] = runs[half].take_pair(left / 8 + pair);
+      }
+      left == 0 ? Cores::begin(sums, weights) : Cores::begin(weights);
+#pragma unroll
+      for (int n = 0; n < 2; ++n)
+        cores.template multiply_held<Element, Shape>(sums, weights[n], {x, 2 * left + 32 * n});
     }
     Cores::end(sums);
   }
 
  private:
-  // Spreads a lane's run of values, which starts at `run`, over the 16 pairs of columns that `bits` stand for.
-  template <class Weights>
-  __device__ __forceinline__ static void take_run(Weights& weights, int half, uint32_t bits, unsigned run) {
-    // Byte q of ends[j] is the number of values up to the end of pair 4 q + j. A dot product then picks a byte and
-    // makes it an address in one instruction, and no address waits for another.
-    const uint32_t counts = bits - (bits >> 1 & 0x55555555);
-    uint32_t ends[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) ends[j] = (j > 0 ? ends[j - 1] : 0) + (counts >> 2 * j & 0x03030303);
-    const uint32_t earlier_bytes = ends[3] * 0x01010100;
-    unsigned start = run;
-#pragma unroll
-    for (int pair = 0; pair < 16; ++pair) {
-      const unsigned end = __dp4a(ends[pair % 4] + earlier_bytes, 2U << pair / 4 * 8, run);
-      const uint32_t low = take(start, bits & 1U << 2 * pair);
-      weights[pair / 2][0][pair % 2 * 2 + half] = __byte_perm(low, take(end - 2, bits & 2U << 2 * pair), 0x5410);
-      start = end;
-    }
-  }
-
-  // Predicated, not branched. A lane loads only what is kept, so bank conflicts thin out with the weight.
-  __device__ __forceinline__ static uint32_t take(unsigned address, uint32_t kept) {
-    uint32_t value = 0;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }"
-                 : "+r"(value)
-                 : "r"(address), "r"(kept));
+  // Adds the value of the lane `distance` earlier in the quad, if there is one.
+  __device__ __forceinline__ static uint32_t add_earlier_lane(uint32_t value, int distance) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 other; shfl.sync.up.b32 other|p, %0, %1, 0x1c00, -1; @p add.u32 %0, %0, other; }"
+        : "+r"(value)
+        : "r"(distance));
     return value;
   }
+
+  // A lane's run of values in one row, to be spread over the 16 pairs of columns that its bits stand for.
+  class LaneRun {
+   public:
+    __device__ __forceinline__ LaneRun(uint32_t bits, unsigned first) : bits_(bits), first_(first), next_(first) {
+      const uint32_t counts = bits - (bits >> 1 & 0x55555555);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) ends_[j] = (j > 0 ? ends_[j - 1] : 0) + (counts >> 2 * j & 0x03030303);
+      const uint32_t earlier_bytes = ends_[3] * 0x01010100;
+#pragma unroll
+      for (uint32_t& end : ends_) end += earlier_bytes;
+    }
+
+    // Pairs are taken in order. The loads are predicated, so bank conflicts thin out with the weight.
+    __device__ __forceinline__ uint32_t take_pair(int pair) {
+      const unsigned start = next_;
+      next_ = __dp4a(ends_[pair % 4], 2U << pair / 4 * 8, first_);
+      uint32_t low = 0, high = 0;
+      load_if(low, start, bits_ & 1U << 2 * pair);
+      load_if(high, next_ - 2, bits_ & 2U << 2 * pair);
+      return __byte_perm(low, high, 0x5410);
+    }
+
+   private:
+    __device__ __forceinline__ static void load_if(uint32_t& value, unsigned address, uint32_t kept) {
+      asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }"
+                   : "+r"(value)
+                   : "r"(address), "r"(kept));
+    }
+
+    uint32_t bits_;
+    unsigned first_, next_;
+    // Byte q of ends_[j] is the number of values up to the end of pair 4 q + j. A dot product then picks a byte and
+    // makes it an address in one instruction, and no address waits for another.
+    uint32_t ends_[4];
+  };
 
   // `first` and `count` of the tiles of 32 steps, one in each lane.
   longlong2 runs_[kGroups];

@@ -21,10 +21,19 @@ class EngineLoader {
     map_ = linear::map_array(lines.data, sizes, pitches, kBoxLines, kPanelBytes, true);
   }
 
-  __device__ __forceinline__ void load(unsigned box, unsigned barrier, int out_block, int in_block, int left,
-                                       int first) const {
-    const bool is_first_warp = __any_sync(kWholeWarp, threadIdx.x % kGroupThreads == 0);
-    if (!is_first_warp || !Cores::Copier{barrier}.expect(Shape::kTokens * kPanelBytes)) return;
+  template <class Claim, class Meanwhile>
+  __device__ __forceinline__ void load(unsigned box, unsigned barrier, BlockStep step, const Claim& claim,
+                                       const Meanwhile& meanwhile) const {
+    claim();
+    if (linear::leads_group() && Cores::Copier{barrier}.expect(Shape::kTokens * kPanelBytes)) start(box, barrier, step);
+    meanwhile();
+  }
+
+ private:
+  static constexpr int kBoxLines = Transposed ? Square::kRows : Shape::kTokens;
+
+  __device__ __forceinline__ void start(unsigned box, unsigned barrier, BlockStep step) const {
+    const auto [out_block, in_block, left, first] = step;
 #pragma unroll
     for (int n = 0; n < Shape::kTokens / kBoxLines; ++n) {
       asm volatile(
@@ -35,9 +44,6 @@ class EngineLoader {
           : "memory");
     }
   }
-
- private:
-  static constexpr int kBoxLines = Transposed ? Square::kRows : Shape::kTokens;
 
   CUtensorMap map_;
 };

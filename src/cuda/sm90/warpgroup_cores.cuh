@@ -108,16 +108,18 @@ struct WarpgroupCores {
   // A block must outlive the other's last arrival on its barriers.
   __device__ __forceinline__ static void stop(int cluster) { meet(cluster); }
 
-  template <class Shape, int Registers>
+  // The three groups of a block start with 168 registers each.
+  template <class Shape, int ProducerRegisters>
   __device__ __forceinline__ static void become_producer() {
-    if (kNeedsRegisters<Shape>) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+    if (kNeedsRegisters<Shape>) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(ProducerRegisters));
   }
-  template <class Shape, int Registers>
+  template <class Shape, int ProducerRegisters>
   __device__ __forceinline__ static void become_consumer() {
-    if (kNeedsRegisters<Shape>) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+    constexpr int kShare = (3 * 168 - ProducerRegisters) / 2;
+    if (kNeedsRegisters<Shape>) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kShare));
   }
 
-  __device__ __forceinline__ static void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+  __device__ __forceinline__ static void publish() { publish_to_wgmma(); }
 
   // The two groups of a block take turns, so the tensor cores stay busy while one waits for its last instruction.
   template <class... Registers>

@@ -27,9 +27,10 @@ struct Wgmma;
 #define SPARRING_NAMES_128 SPARRING_NAMES_64 \
   ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53" \
   ", %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
-#define SPARRING_NAMES_256 SPARRING_NAMES_128 \
+#define SPARRING_NAMES_192 SPARRING_NAMES_128 \
   ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85" \
-  ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101" \
+  ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101"
+#define SPARRING_NAMES_256 SPARRING_NAMES_192 \
   ", %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
   ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130, %131, %132, %133"
 
@@ -39,6 +40,7 @@ struct Wgmma;
 #define SPARRING_SUMS_32(n) SPARRING_SUMS_16(n), SPARRING_SUMS_16((n) + 8)
 #define SPARRING_SUMS_64(n) SPARRING_SUMS_32(n), SPARRING_SUMS_32((n) + 16)
 #define SPARRING_SUMS_128(n) SPARRING_SUMS_64(n), SPARRING_SUMS_64((n) + 32)
+#define SPARRING_SUMS_192(n) SPARRING_SUMS_128(n), SPARRING_SUMS_64((n) + 64)
 #define SPARRING_SUMS_256(n) SPARRING_SUMS_128(n), SPARRING_SUMS_128((n) + 64)
 
 #define SPARRING_ISSUE(N, kind, form, operands) \
@@ -92,6 +94,7 @@ SPARRING_DEFINE_WGMMA(16)
 SPARRING_DEFINE_WGMMA(32)
 SPARRING_DEFINE_WGMMA(64)
 SPARRING_DEFINE_WGMMA(128)
+SPARRING_DEFINE_WGMMA(192)
 SPARRING_DEFINE_WGMMA(256)
 
 // Keeps the compiler from moving work on these registers past this point.
@@ -101,6 +104,10 @@ __device__ __forceinline__ void pin(T (&items)[N]) {
 #pragma unroll
   for (int n = 0; n < N; ++n) pin(items[n]);
 }
+
+// Orders the producers' stores before the tensor cores' reads. It belongs to the consumers: in a producer it would also
+// wait for the loads in flight.
+__device__ __forceinline__ void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // These two bracket a run of instructions. `registers` are all that they read or write.
 template <class... Registers>

@@ -1,9 +1,9 @@
-// The CPU back end's entry points. See core/backend.h.
+// The functions that every back end defines, in a namespace of its own. core/backend.h says what they do.
 #pragma once
 
 #include "core/backend.h"
 
-namespace sparring::SPARRING_ISA {
+namespace sparring::SPARRING_BACKEND {
 
 const LinearKernels& linear_kernels();
 const BlockKernels& block_kernels();
@@ -33,4 +33,8 @@ void band_draw(const Call& call, const Draws<T>& draws, const Bands& bands);
 template <class T>
 void band_marginals(const Call& call, const Marginals<T>& problem, const Bands& bands);
 
-}  // namespace sparring::SPARRING_ISA
+template <class T>
+constexpr SemiringKernels<T> kSemiringKernels{log_product<T>, select_product<T>, draw<T>,      marginals<T>,
+                                              scatter<T>,     band_product<T>,   band_draw<T>, band_marginals<T>};
+
+}  // namespace sparring::SPARRING_BACKEND

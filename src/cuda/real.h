@@ -1,0 +1,11 @@
+// What cuBLAS does for the other kernels, besides the entry point `gemm`.
+#pragma once
+
+#include "core/backend.h"
+
+namespace sparring::cuda {
+
+// out += a @ b, for a row-major out.
+void gemm_add(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out);
+
+}  // namespace sparring::cuda
