@@ -66,6 +66,7 @@ class RowWriter {
     return reinterpret_cast<Element*>(staging_) + row * (kRowBytes / sizeof(Element)) + (column ^ row % 8 * 8);
   }
   __device__ __forceinline__ Element* line_of(int row) const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): only integers can be shuffled
     return reinterpret_cast<Element*>(__shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_line_), row));
   }
 
@@ -163,7 +164,7 @@ class RowWriter {
   }
 
   __device__ __forceinline__ static void stage(const typename Shape::Sums& sums, unsigned staging, int chunk) {
-    with_constant<Shape::kTokens / kColumns>(chunk, [&]<int Chunk>() {
+    with_constant<Shape::kTokens / kColumns>(chunk, [&sums, staging]<int Chunk>() {
 #pragma unroll
       for (int n = 0; n < kColumns / 2; n += 2) {
         const int word = place(lane() / 4, n / 4 * 8 + lane() % 4 * 2) + n / 2 % 2 * 8 * kColumns;

@@ -231,7 +231,7 @@ class WarpEpilogue {
 
   __device__ __forceinline__ static void stage(const typename Shape::Sums& sums, uint32_t* staging, int chunk) {
     const unsigned own = shared_address(staging + lane() % 4 * 2 * kPitch + lane() / 4);
-    with_constant<Shape::kTokens / kChunk>(chunk, [&]<int Chunk>() {
+    with_constant<Shape::kTokens / kChunk>(chunk, [&sums, own]<int Chunk>() {
 #pragma unroll
       for (int block = 0; block < Shape::kBlocks; ++block) {
 #pragma unroll
