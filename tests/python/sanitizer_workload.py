@@ -21,6 +21,7 @@ LINEAR_SHAPES = {
     "linear_few": (3, 75, 131),
     "linear_split": (20, 136, 4112),
     "linear_tiles": (250, 8800, 784),
+    "linear_ragged": (515, 300, 331),
     "linear_pairs": (1100, 12000, 144),
 }
 
@@ -62,6 +63,12 @@ def run_gated(shape):
         with_gradients(block_sparse_linear, {**made, "weight": relaid(made["weight"], layout)}, "silu")
 
 
+def run_mixture():
+    """Without a bias or an activation, the scale's gradient has a kernel of its own."""
+    for dtype in (torch.bfloat16, torch.float32):
+        with_gradients(block_sparse_linear, arguments((70, (1, 259, None), (4, 72, 5)), dtype, None), None)
+
+
 def run_chain(shape):
     for dtype, scale in [(torch.float32, 30), (torch.float64, 1)]:
         made = chains.arguments(shape, dtype, scale, forbidden=0.2)
@@ -71,6 +78,8 @@ def run_chain(shape):
 
 
 def run(name):
+    if name == "mixture":
+        return run_mixture()
     if name in chains.CHAIN_SHAPES:
         return run_chain(chains.CHAIN_SHAPES[name])
     if name in GATED_SHAPES:
@@ -90,9 +99,10 @@ def run(name):
 
 
 if __name__ == "__main__":
+    names = [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES, *GATED_SHAPES, "mixture", *chains.CHAIN_SHAPES]
     torch.manual_seed(0)
     with torch.device("cuda"):
-        for name in sys.argv[1:] or [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES, *GATED_SHAPES, *chains.CHAIN_SHAPES]:
+        for name in sys.argv[1:] or names:
             run(name)
             torch.cuda.synchronize()
             print(name, flush=True)

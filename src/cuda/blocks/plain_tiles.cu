@@ -22,10 +22,29 @@ struct alignas(16) Step {
   T scales[kDepth<T>];
 };
 
-// Leaves in `sums` this thread's part of a tile of `rows`. load(step, first, depth) starts the copies of one step. What
-// it leaves out beyond the tile's edges reaches no result.
+// Adds `depth` terms to the first Columns of this thread's columns.
+template <int Columns, bool Scaled, class T>
+__device__ __forceinline__ void add_step(T (&sums)[kWarpRows][kLaneColumns], const Step<T>& step, int top, int depth) {
+  T parts[kWarpRows][Columns] = {};
+#pragma unroll 8
+  for (int k = 0; k < depth; ++k) {
+    T left[kWarpRows];
+    load_run(left, &step.left[k][top]);
+#pragma unroll
+    for (int column = 0; column < Columns; ++column) {
+      const T right = step.right[k][column * kWarp + lane()] * (Scaled ? step.scales[k] : T{1});
+#pragma unroll
+      for (int row = 0; row < kWarpRows; ++row) parts[row][column] += left[row] * right;
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < kWarpRows * Columns; ++n) sums[n / Columns][n % Columns] += parts[n / Columns][n % Columns];
+}
+
+// Leaves in `sums` this thread's part of a tile of `rows` by `columns`. load(step, first, depth) starts the copies of
+// one step. What it leaves out beyond the tile's edges reaches no result.
 template <class T, bool Scaled, class Load>
-__device__ __forceinline__ void multiply_steps(T (&sums)[kWarpRows][kLaneColumns], int rows, int depth,
+__device__ __forceinline__ void multiply_steps(T (&sums)[kWarpRows][kLaneColumns], int rows, int columns, int depth,
                                                const Load& load) {
   __shared__ Step<T> steps[2];
   const int top = threadIdx.x / kWarp * kWarpRows;
@@ -38,23 +57,14 @@ __device__ __forceinline__ void multiply_steps(T (&sums)[kWarpRows][kLaneColumns
     const int next = first + kDepth<T>;
     if (next < depth) load(steps[turn ^ 1], next, min(depth - next, kDepth<T>));
     if (top >= rows) continue;
-    const Step<T>& step = steps[turn];
-    T parts[kWarpRows][kLaneColumns] = {};
     const int count = min(depth - first, kDepth<T>);
-#pragma unroll 8
-    for (int k = 0; k < count; ++k) {
-      T left[kWarpRows];
-      load_run(left, &step.left[k][top]);
-#pragma unroll
-      for (int column = 0; column < kLaneColumns; ++column) {
-        const T right = step.right[k][column * kWarp + threadIdx.x % kWarp] * (Scaled ? step.scales[k] : T{1});
-#pragma unroll
-        for (int row = 0; row < kWarpRows; ++row) parts[row][column] += left[row] * right;
-      }
+    if (columns <= kWarp) {
+      add_step<1, Scaled>(sums, steps[turn], top, count);
+    } else if (columns <= 2 * kWarp) {
+      add_step<2, Scaled>(sums, steps[turn], top, count);
+    } else {
+      add_step<kLaneColumns, Scaled>(sums, steps[turn], top, count);
     }
-#pragma unroll
-    for (int n = 0; n < kWarpRows * kLaneColumns; ++n)
-      sums[n / kLaneColumns][n % kLaneColumns] += parts[n / kLaneColumns][n % kLaneColumns];
   }
 }
 
@@ -97,7 +107,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 4 : 2)
       sources[n] = members[tile.begin + min(own_line + n * kLineStep, tile.count - 1)].source;
     T sums[kWarpRows][kLaneColumns] = {};
     multiply_steps<T, false>(
-        sums, tile.count, static_cast<int>(weight.columns), [&](Step<T>& step, int first, int depth) {
+        sums, tile.count, columns, static_cast<int>(weight.columns), [&](Step<T>& step, int first, int depth) {
           if (!along_rows && threadIdx.x < columns) {
             const T* next = &weight(0, tile.left + threadIdx.x, first);
 #pragma unroll 8
@@ -135,7 +145,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 4 : 2)
     if (tile.segment.group < 0) continue;
     const int rows = min(kRows, static_cast<int>(grad.columns) - tile.top);
     T sums[kWarpRows][kLaneColumns] = {};
-    multiply_steps<T, true>(sums, rows, tile.segment.end - tile.segment.begin,
+    multiply_steps<T, true>(sums, rows, static_cast<int>(x.columns) - tile.left, tile.segment.end - tile.segment.begin,
                             [&](Step<T>& step, int first, int depth) {
                               const Member<T> own = members[tile.segment.begin + first + min(lane, depth - 1)];
                               if (threadIdx.x < depth) step.scales[threadIdx.x] = own.in_scale;

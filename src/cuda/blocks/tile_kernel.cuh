@@ -62,6 +62,7 @@ struct QueuedJob {
   };
 
   SPARRING_INLINE static int cluster() { return 1; }
+  __device__ __forceinline__ static void prepare() {}
   __device__ __forceinline__ static Other& other() { return *Memory::template other<Other>(); }
   __device__ __forceinline__ static Note& note(const Memory& ring) { return other().notes[ring.slot()]; }
   __device__ __forceinline__ static bool leads_team() { return threadIdx.x % kGroupThreads == 0; }

@@ -76,6 +76,14 @@ struct TileJob {
 
   [[nodiscard]] SPARRING_INLINE int cluster() const { return Shape::kTokens < kPairedTokens ? 1 : schedule.cluster; }
 
+  __device__ __forceinline__ void prepare() const {
+    Cores::prefetch(x);
+    if constexpr (!is_ragged(Kind) && Kind != Loading::bitmap) {
+      Cores::prefetch(weights.values);
+      if (Kind != Loading::dense) Cores::prefetch(weights.pattern);
+    }
+  }
+
   __device__ __forceinline__ void produce(Memory& ring, int warp) const {
     int steps_to_skip = warp / (Cores::kProducerThreads / kWarp);
     if (steps_to_skip >= kTeams) return;
@@ -88,14 +96,12 @@ struct TileJob {
         ring.await_empty();
         const unsigned slot = ring.data();
         const typename Cores::Copier copier{ring.full_barrier()};
-        // The weight has further to come, but a bitmap's first copy waits to learn where its values are.
-        if constexpr (Kind != Loading::bitmap) loader.load(copier, weights, slot + kWeightsAt, work.top, step);
+        loader.load(copier, weights, slot + kWeightsAt, work.top, step);
 #pragma unroll
         for (int panel = 0; panel < Shape::kPanels; ++panel) {
           copier.template copy_to_cluster<Panel>(slot + panel * Panel::kBytes, x, work.first_token,
                                                  (step * Shape::kPanels + panel) * kPanelBytes, work.tokens, cluster());
         }
-        if constexpr (Kind == Loading::bitmap) loader.load(copier, weights, slot + kWeightsAt, work.top, step);
         copier.finish();
       }
     });

@@ -19,6 +19,9 @@ struct WarpCores {
     return rows;
   }
 
+  // Readies a Source for its first copy.
+  __device__ __forceinline__ static void prefetch(const Source& /*source*/) {}
+
   struct Copier {
     unsigned barrier;
 

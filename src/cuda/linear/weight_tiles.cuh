@@ -35,7 +35,7 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
   static constexpr int kBytes = kCodesAt + Codes::kBytes;
 
   struct Sources {
-    typename Cores::Source values, codes;
+    typename Cores::Source values, pattern;
   };
 
   static Sources describe(const AnyWeight& weight) {
@@ -54,7 +54,7 @@ struct WeightTiles<Loading::sparse24, Element, Shape, Cores> {
       copier.template copy<Values>(slot + box * Values::kBytes, sources.values, top,
                                    step * kValueBytes + box * Values::kRowBytes);
     }
-    copier.template copy<Codes>(slot + kCodesAt, sources.codes, top / Layout::kBandRows,
+    copier.template copy<Codes>(slot + kCodesAt, sources.pattern, top / Layout::kBandRows,
                                 int64_t{step} * Codes::kRowBytes);
   }
 
@@ -121,12 +121,12 @@ struct WeightTiles {
   static constexpr int kBytes = kMaskAt + kMaskBoxes * Mask::kBytes;
 
   struct Sources {
-    typename Cores::Source values, mask;
+    typename Cores::Source values, pattern;
   };
 
   static Sources describe(const AnyWeight& weight) {
     Sources sources{Cores::template describe<Values>(ByteRows::of(weight.values)), {}};
-    if (weight.pattern) sources.mask = Cores::template describe<Mask>(ByteRows::of(weight.pattern));
+    if (weight.pattern) sources.pattern = Cores::template describe<Mask>(ByteRows::of(weight.pattern));
     return sources;
   }
 
@@ -137,7 +137,7 @@ struct WeightTiles {
       copier.template copy<Values>(slot + box * Values::kBytes, sources.values, top,
                                    step * kStepBytes + box * kPanelBytes);
       if (box < kMaskBoxes) {
-        copier.template copy<Mask>(slot + kMaskAt + box * Mask::kBytes, sources.mask, top,
+        copier.template copy<Mask>(slot + kMaskAt + box * Mask::kBytes, sources.pattern, top,
                                    (step * kMaskBoxes + box) * Mask::kRowBytes);
       }
     }
@@ -194,7 +194,7 @@ struct WeightTiles<Kind, Element, Shape, Cores> {
   static constexpr int kBytes = kMaskAt + Shape::kRows * kPitch<Mark>;
 
   struct Sources {
-    ByteRows values, mask;
+    ByteRows values, pattern;
   };
 
   static Sources describe(const AnyWeight& weight) {
@@ -205,7 +205,7 @@ struct WeightTiles<Kind, Element, Shape, Cores> {
   __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step) {
     copier.template copy_ragged<Shape::kRows, kPitch<Element>>(slot, sources.values, top,
                                                                step * (kPitch<Element> - 16));
-    copier.template copy_ragged<Shape::kRows, kPitch<Mark>>(slot + kMaskAt, sources.mask, top,
+    copier.template copy_ragged<Shape::kRows, kPitch<Mark>>(slot + kMaskAt, sources.pattern, top,
                                                             step * (kPitch<Mark> - 16));
   }
 
@@ -218,7 +218,8 @@ struct WeightTiles<Kind, Element, Shape, Cores> {
       return &shared_at<T>(box + row * kPitch<T> + lead) + lane() % 4 * 2;
     };
     const uint16_t* values[] = {own(uint16_t{}, sources.values, slot, 0), own(uint16_t{}, sources.values, slot, 1)};
-    const Mark* marks[] = {own(Mark{}, sources.mask, slot + kMaskAt, 0), own(Mark{}, sources.mask, slot + kMaskAt, 1)};
+    const Mark* marks[] = {own(Mark{}, sources.pattern, slot + kMaskAt, 0),
+                           own(Mark{}, sources.pattern, slot + kMaskAt, 1)};
     typename Shape::Fragments weights[kColumns / 16];
 #pragma unroll
     for (int n = 0; n < kColumns / 4; ++n) {

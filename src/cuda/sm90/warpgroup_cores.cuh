@@ -29,6 +29,10 @@ struct WarpgroupCores {
                      Target::kSwizzled);
   }
 
+  __device__ __forceinline__ static void prefetch(const Source& source) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&source) : "memory");
+  }
+
   struct Copier {
     unsigned barrier;
 
