@@ -4,7 +4,7 @@
 //   Shape, Cores, Memory              a TileShape, a GPU's ways to copy and to multiply, and a Ring
 //   kProducers, kProducerRegisters    threads, and what each keeps where consumers need the rest
 //   cluster()                         how many blocks share their slots: 1 or 2
-//   prepare()                         what one thread can do before the earlier kernels end
+//   prepare()                         what one warp can do before the earlier kernels end
 //   produce(ring, warp), consume(ring, warp)
 #pragma once
 
@@ -49,7 +49,7 @@ template <class Job>
 __global__ void __launch_bounds__(kJobThreads<Job>, 1) tile_kernel(const __grid_constant__ Job job) {
   using Shape = typename Job::Shape;
   using Cores = typename Job::Cores;
-  if (threadIdx.x == kJobThreads<Job> - 1) job.prepare();
+  if (threadIdx.x >= kJobThreads<Job> - kWarp) job.prepare();
   typename Job::Memory ring(Job::kFillArrivals, Shape::kWarps * Cores::release_arrivals(job.cluster()));
   Cores::start(job.cluster());
   // The shuffle tells the compiler that whole warps branch, so that the loops' counters go to uniform registers.

@@ -33,21 +33,25 @@ struct Schedule {
 
   [[nodiscard]] SPARRING_INLINE unsigned count() const { return down * across * parts; }
 
+  // Clusters have 1 or 2 blocks.
+  __device__ __forceinline__ unsigned first_item() const { return blockIdx.x >> (cluster - 1); }
+
+  __device__ __forceinline__ Work own_work(unsigned item) const {
+    const unsigned tile = item / parts;
+    const unsigned left = tile / (band * down) * band;
+    const unsigned width = min(band, across - left);
+    const unsigned within = tile - left * down;
+    const int top = (within / width * cluster + (blockIdx.x & (cluster - 1))) * Shape::kRows;
+    // The copy engine is slow on rows that do not exist, so the last tile moves back, and repeats some results.
+    const int first_token = min(static_cast<int>(left + within % width) * Shape::kTokens, tokens - tile_tokens);
+    const int part = item % parts;
+    return {top, first_token, tile_tokens, part, part * part_steps, min(steps, (part + 1) * part_steps)};
+  }
+
   template <class Visit>
   __device__ __forceinline__ void for_each_own(const Visit& visit) const {
-    const unsigned halving = cluster - 1;
 #pragma unroll 1
-    for (unsigned item = blockIdx.x >> halving; item < count(); item += gridDim.x >> halving) {
-      const unsigned tile = item / parts;
-      const unsigned left = tile / (band * down) * band;
-      const unsigned width = min(band, across - left);
-      const unsigned within = tile - left * down;
-      // The copy engine is slow on rows that do not exist, so the last tile moves back, and repeats some results.
-      const int first_token = min(static_cast<int>(left + within % width) * Shape::kTokens, tokens - tile_tokens);
-      const int part = item % parts;
-      visit(Work{static_cast<int>((within / width * cluster + (blockIdx.x & halving)) * Shape::kRows), first_token,
-                 tile_tokens, part, part * part_steps, min(steps, (part + 1) * part_steps)});
-    }
+    for (unsigned item = first_item(); item < count(); item += gridDim.x >> (cluster - 1)) visit(own_work(item));
   }
 };
 
@@ -77,6 +81,11 @@ struct TileJob {
   [[nodiscard]] SPARRING_INLINE int cluster() const { return Shape::kTokens < kPairedTokens ? 1 : schedule.cluster; }
 
   __device__ __forceinline__ void prepare() const {
+    if constexpr (Kind == Loading::bitmap) {
+      const Work work = schedule.own_work(schedule.first_item());
+      Weights::prefetch(weights, work.top, work.first_step);
+    }
+    if (lane() != 0) return;
     Cores::prefetch(x);
     if constexpr (!is_ragged(Kind) && Kind != Loading::bitmap) {
       Cores::prefetch(weights.values);

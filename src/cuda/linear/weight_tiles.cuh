@@ -252,6 +252,13 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
             static_cast<int>(weight.bitmap().tiles_down()), static_cast<int>(weight.bitmap().tiles_across())};
   }
 
+  // The first copy of values must wait for these tiles' `first` and `count`.
+  __device__ __forceinline__ static void prefetch(const Sources& sources, int top, int step) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(&tiles_of(sources, top, group)[own_step(sources, step)].first));
+  }
+
   template <class Copier>
   __device__ __forceinline__ void load(const Copier& copier, const Sources& sources, unsigned slot, int top, int step) {
     const bool reloads = top != top_ || static_cast<unsigned>(step - first_step_) >= kWarp;
@@ -263,10 +270,8 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
     const BitmapTile* tiles[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      // Rows beyond the weight are never written, so any tile will do for them.
-      tiles[group] = sources.tiles + int64_t{min(top / BitmapTile::kRows + group, sources.down - 1)} * sources.across;
-      if (reloads)
-        runs_[group] = *reinterpret_cast<const longlong2*>(&tiles[group][min(step + lane(), sources.across - 1)].first);
+      tiles[group] = tiles_of(sources, top, group);
+      if (reloads) runs_[group] = *reinterpret_cast<const longlong2*>(&tiles[group][own_step(sources, step)].first);
     }
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -317,6 +322,14 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Cores> {
   }
 
  private:
+  // Rows beyond the weight are never written, so any tiles will do for them.
+  __device__ __forceinline__ static const BitmapTile* tiles_of(const Sources& sources, int top, int group) {
+    return sources.tiles + int64_t{min(top / BitmapTile::kRows + group, sources.down - 1)} * sources.across;
+  }
+  __device__ __forceinline__ static int own_step(const Sources& sources, int first) {
+    return min(first + lane(), sources.across - 1);
+  }
+
   // Adds the value of the lane `distance` earlier in the quad, if there is one.
   __device__ __forceinline__ static uint32_t add_earlier_lane(uint32_t value, int distance) {
     asm volatile(
