@@ -7,6 +7,9 @@ endif()
 set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mprefer-vector-width=512
   $<$<CXX_COMPILER_ID:GNU>:-fno-tree-slp-vectorize>)  # that pass crashes GCC 12 on AVX-512 masks
+# GCC would copy a struct of vectors 16 bytes at a time, and the next load of a whole vector would wait for those.
+list(APPEND avx2_flags "$<$<CXX_COMPILER_ID:GNU>:-mmove-max=256;-mstore-max=256>")
+list(APPEND avx512_flags "$<$<CXX_COMPILER_ID:GNU>:-mmove-max=512;-mstore-max=512>")
 
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
 foreach(isa IN LISTS cpu_isas)

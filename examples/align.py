@@ -1,9 +1,8 @@
-"""Aligns two sequences inside a band: the best alignment by max_plus, and all of them together by the log product.
+"""Aligns two sequences: the best alignment, and the probability of each pair of letters over all alignments.
 
-Cell (i, j) has used i letters of the first sequence and j of the second. It lies on anti-diagonal i + j, at offset
-j - i. A gap moves to the next anti-diagonal and changes the offset by 1, and a pair of letters moves two on and keeps
-it. A pair is taken as two half steps, through a cell of the other parity, so each anti-diagonal is one banded product.
-Gradients with respect to the pair scores are the marginals.
+Cell (i, j) of the grid has used i letters of the first sequence and j of the second. A diagonal move pairs two letters,
+and the other moves are gaps, so the gradient for the diagonal moves says how much each pair is used. With --local it is
+Smith-Waterman's alignment of the parts that fit best.
 """
 
 import argparse
@@ -22,53 +21,22 @@ def pair_scores(first: str, second: str, match: float, mismatch: float) -> Tenso
     return torch.tensor([mismatch, match], dtype=torch.float64)[(codes[0][:, None] == codes[1]).long()]
 
 
-def offsets_in_band(rows: int, columns: int, band: int) -> range:
-    """The values of j - i that are allowed: `band` beyond those between the first cell and the last."""
-    return range(max(min(0, columns - rows) - band, -rows), min(max(0, columns - rows) + band, columns) + 1)
-
-
-def align(scores: Tensor, gap: float, band: int, semiring: str) -> tuple[float, Tensor]:
-    """Returns the score, and how much each pair of letters is used."""
-    rows, columns = scores.shape
-    allowed = offsets_in_band(rows, columns, band)
+def align(scores: Tensor, gap: float, band: int | None, semiring: str) -> tuple[float, Tensor]:
+    """From end to end, in "max_plus" or "log". Returns the score, and how much each pair of letters is used."""
     scores = scores.detach().requires_grad_()
-    offsets = torch.tensor(allowed, device=scores.device)
-    diagonals = torch.arange(rows + columns, device=scores.device)[:, None]
-    i, j = (diagonals - offsets) // 2, (diagonals + offsets) // 2
-    is_cell = (diagonals + offsets) % 2 == 0
-    has_row, has_column = (i >= 0) & (i < rows), (j >= 0) & (j < columns)
-
-    # steps[d, o] holds the moves from offset o on anti-diagonal d: to o - 1, to o, and to o + 1.
-    never = scores.new_tensor(-math.inf)
-    pair = torch.where(has_row & has_column, scores[i.clamp(0, rows - 1), j.clamp(0, columns - 1)], never)
-    moves = [
-        torch.where(is_cell & has_row, gap, never),
-        pair.where(is_cell, 0),
-        torch.where(is_cell & has_column, gap, never),
-    ]
-    steps = torch.stack(moves, -1)
-
-    state = torch.where(offsets == 0, 0, never)
-    for step in steps:
-        state = sparring.matmul(state, sparring.Banded(step, 1, 1), semiring)
-    total = state[allowed.index(columns - rows)]
+    pairs = torch.nn.functional.pad(scores, (1, 0, 1, 0))[None]
+    cells = pairs.new_zeros(()).expand_as(pairs)
+    if semiring == "log":
+        total = sparring.align.log_partition(cells, down=gap, right=gap, diagonal=pairs, band=band)
+    else:
+        total, _ = sparring.align.viterbi(cells, down=gap, right=gap, diagonal=pairs, band=band)
     return total.item(), torch.autograd.grad(total, scores)[0]
 
 
-def align_directly(scores: Tensor, gap: float, band: int, semiring: str) -> float:
-    """The textbook dynamic programme, cell by cell."""
-    rows, columns = scores.shape
-    pairs, allowed = scores.tolist(), offsets_in_band(rows, columns, band)
-    table = {(0, 0): 0.0}
-    for i in range(rows + 1):
-        for j in range(max(0, i + allowed[0]), min(columns, i + allowed[-1]) + 1):
-            ways = [table[cell] + gap for cell in [(i - 1, j), (i, j - 1)] if cell in table]
-            if (i - 1, j - 1) in table:
-                ways.append(table[i - 1, j - 1] + pairs[i - 1][j - 1])
-            if ways:
-                best = max(ways)
-                table[i, j] = best + (math.log(sum(math.exp(way - best) for way in ways)) if semiring == "log" else 0)
-    return table[rows, columns]
+def align_locally(scores: Tensor, gap: float, semiring: str) -> tuple[float, Tensor]:
+    scores = scores.detach().requires_grad_()
+    total = sparring.align.smith_waterman(scores[None], gap, gap, temperature=float(semiring == "log"))
+    return total.item(), torch.autograd.grad(total, scores)[0]
 
 
 def lay_out(first: str, second: str, used: Tensor) -> list[str]:
@@ -99,10 +67,11 @@ def draw(path: Path, first: str, second: str, marginals: Tensor, used: Tensor) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first")
     parser.add_argument("second")
-    parser.add_argument("--band", type=int, default=8, help="how far an alignment may stray (default: 8)")
+    parser.add_argument("--band", type=int, help="how far an alignment may stray (default: any distance)")
+    parser.add_argument("--local", action="store_true", help="align the parts that fit best")
     parser.add_argument("--match", type=float, default=2)
     parser.add_argument("--mismatch", type=float, default=-1)
     parser.add_argument("--gap", type=float, default=-2)
@@ -111,17 +80,18 @@ def main() -> None:
     first, second = options.first, options.second
     if not first or not second:
         parser.error("expected two sequences of at least one letter")
-    if options.band < 0 or not math.isfinite(options.match + options.mismatch + options.gap):
+    if options.local and options.band is not None:
+        parser.error("--band: a local alignment has none")
+    if (options.band or 0) < 0 or not math.isfinite(options.match + options.mismatch + options.gap):
         parser.error("expected a band of 0 or more, and finite scores")
 
     scores = pair_scores(first, second, options.match, options.mismatch)
     uses = {}
     for semiring, label in [("max_plus", "Best alignment"), ("log", "Log sum of all alignments")]:
-        total, uses[semiring] = align(scores, options.gap, options.band, semiring)
-        direct = align_directly(scores, options.gap, options.band, semiring)
-        print(f"{label}: {total:.6f} (direct dynamic programme: {direct:.6f})")
-        if not math.isclose(total, direct, rel_tol=1e-9, abs_tol=1e-9):
-            sys.exit("the two disagree")
+        total, uses[semiring] = (
+            align_locally(scores, options.gap, semiring) if options.local else align(scores, options.gap, options.band, semiring)
+        )
+        print(f"{label}: {total:.6f}")
     lines = lay_out(first, second, uses["max_plus"])
     for start in range(0, len(lines[0]), 80):
         print("", *(line[start : start + 80] for line in lines), sep="\n")

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "sparring/context.h"
+#include "sparring/reduction.h"
 
 namespace sparring {
 
@@ -18,9 +19,6 @@ struct Crf {
   // Boolean, and shaped like the transitions, the start and the end: false forbids.
   std::optional<View> allowed{}, allowed_start{}, allowed_end{};
 };
-
-// A mean is over the sequences, and a token mean over their live steps.
-enum class Reduction { none, sum, mean, token_mean };
 
 // What the gradients read.
 struct CrfSaved {

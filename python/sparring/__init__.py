@@ -1,6 +1,6 @@
 """Exact, fast semiring matrix products and structured-sparse layers."""
 
-from sparring import _pickled_names, chain, integrations, nn  # noqa: F401
+from sparring import _pickled_names, align, chain, integrations, nn  # noqa: F401
 from sparring._blocks import block_sparse_linear
 from sparring._closure import closure
 from sparring._linear import Bitmap, Sparse24, mask_2_4, masked_linear, sparse_linear
@@ -15,6 +15,7 @@ __all__ = [
     "Banded",
     "Bitmap",
     "Sparse24",
+    "align",
     "block_sparse_linear",
     "chain",
     "closure",

@@ -24,10 +24,6 @@ struct OnChain<Kernel> {
 };
 
 template <class... Sizes>
-Tensor floats_like(const View& like, Sizes... sizes) {
-  return allocate(std::array<int64_t, sizeof...(Sizes)>{sizes...}, like.dtype, like.device);
-}
-template <class... Sizes>
 Tensor paths_like(const View& emissions, Sizes... middle) {
   return allocate(std::array{emissions.sizes[0], middle..., emissions.sizes[1]}, DType::int64, emissions.device);
 }
@@ -37,7 +33,7 @@ ScoreResults<4> results_for(int64_t wanted, const Chain& chain) {
 }
 
 Pair partition(const Context& context, const Chain& chain, bool saves) {
-  Tensor total = floats_like(chain.emissions, chain.emissions.sizes[0]);
+  Tensor total = per_item(chain.emissions);
   const View& like = chain.emissions;
   const Result messages(saves, std::array{like.sizes[0], int64_t{2}, like.sizes[1], like.sizes[2]}, like.dtype,
                         like.device);
@@ -60,26 +56,26 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> curvature(const Context& cont
                                                              const MaybeTensor& transitions, const MaybeTensor& initial,
                                                              const MaybeTensor& final) {
   const auto results = results_for(wanted, chain);
-  Tensor slope = floats_like(chain.emissions, chain.emissions.sizes[0]);
+  Tensor slope = per_item(chain.emissions);
   hessian_product(context, chain, {view_of(emissions), view_of(transitions), view_of(initial), view_of(final)},
                   view_of(grad), results.views<ChainGradients>(), view_of(slope));
   return std::tuple_cat(results.tensors(), std::tuple(slope));
 }
 
 Tensor entropies(const Context& context, const Chain& chain) {
-  Tensor out = floats_like(chain.emissions, chain.emissions.sizes[0]);
+  Tensor out = per_item(chain.emissions);
   entropy(context, chain, view_of(out));
   return out;
 }
 
 Pair best_path(const Context& context, const Chain& chain) {
-  Tensor score = floats_like(chain.emissions, chain.emissions.sizes[0]), path = paths_like(chain.emissions);
+  Tensor score = per_item(chain.emissions), path = paths_like(chain.emissions);
   viterbi(context, chain, view_of(score), view_of(path));
   return {score, path};
 }
 
 Pair best_paths(const Context& context, const Chain& chain, int64_t k) {
-  Tensor scores = floats_like(chain.emissions, chain.emissions.sizes[0], k), paths = paths_like(chain.emissions, k);
+  Tensor scores = per_item(chain.emissions, k), paths = paths_like(chain.emissions, k);
   top_paths(context, chain, view_of(scores), view_of(paths));
   return {scores, paths};
 }
@@ -91,7 +87,7 @@ Tensor draw_paths(const Context& context, const Chain& chain, const Tensor& seed
 }
 
 Tensor score_paths(const Context& context, const Chain& chain, const Tensor& paths) {
-  Tensor scores = floats_like(chain.emissions, chain.emissions.sizes[0], view_of(paths).sizes[1]);
+  Tensor scores = per_item(chain.emissions, view_of(paths).sizes[1]);
   path_scores(context, chain, view_of(paths), view_of(scores));
   return scores;
 }

@@ -8,6 +8,14 @@
 
 namespace sparring::binding {
 
+inline DType total_dtype(const View& scores) { return scores.dtype == DType::float64 ? scores.dtype : DType::float32; }
+
+// Totals, [items, sizes...], for scores that have the items first.
+template <class... Sizes>
+Tensor per_item(const View& scores, Sizes... sizes) {
+  return allocate(std::array<int64_t, 1 + sizeof...(Sizes)>{scores.sizes[0], sizes...}, total_dtype(scores), scores.device);
+}
+
 // A result shaped like each of a structure's scores, by the bits of `wanted`. The first score is never absent.
 template <size_t Count>
 class ScoreResults {
@@ -20,7 +28,7 @@ class ScoreResults {
   }
 
   // As the members of an aggregate.
-  template <class Views>
+  template <class Views = std::array<std::optional<View>, Count>>
   [[nodiscard]] Views views() const {
     return [&]<size_t... Place>(std::index_sequence<Place...>) { return Views{each_[Place].view...}; }(kPlaces);
   }

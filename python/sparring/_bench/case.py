@@ -29,6 +29,7 @@ class Peer:
     eager: bool = True  # False if only a compiler can keep its intermediate results out of memory
     compilable: bool = True
     needs_compiler: bool = False  # it has compiled parts of its own
+    can_be_captured: bool = True  # False if it waits for the GPU, so that it is timed eagerly
     does_the_job: bool = True  # False for a yardstick, which is shown but never counts as the fastest peer
 
 

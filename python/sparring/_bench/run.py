@@ -55,15 +55,15 @@ def measure(family: str, case: Case, device: torch.device, peers: str, console: 
             result.error = " ".join(str(error).split())
             return result
 
-    def time_of(function: Function) -> float:
+    def time_of(function: Function, can_be_captured: bool = True) -> float:
         run = workload.drive(function)
-        on_host = case.host_time or device.type == "cpu"
-        return (time_on_host(run, device) if on_host else time_graph_replays(run)) / workload.calls
+        on_host = case.host_time or device.type == "cpu" or not can_be_captured
+        return (time_on_host(run, device, waits=not can_be_captured) if on_host else time_graph_replays(run)) / workload.calls
 
     result.microseconds = time_of(workload.ours)
     for peer, name, function in _peer_functions(workload, peers):
         try:
-            (result.peers if peer.does_the_job else result.yardsticks)[name] = time_of(function)
+            (result.peers if peer.does_the_job else result.yardsticks)[name] = time_of(function, peer.can_be_captured)
         except RuntimeError as error:
             console.print(f"{case.label}: {name} did not run: {str(error).splitlines()[0][:100]}", markup=False)
     return result

@@ -19,8 +19,8 @@ def _median_of_batches(time_batch: Callable[[int], float], most_calls: int = 100
     return median(time_batch(calls) / calls for _ in range(samples))
 
 
-def time_on_host(run: Run, device: torch.device) -> float:
-    """On a GPU, batches are short enough that the launch queue never fills."""
+def time_on_host(run: Run, device: torch.device, waits: bool = False) -> float:
+    """On a GPU, batches are short enough that the launch queue never fills. `waits` adds the work still queued."""
 
     def time_batch(calls: int) -> float:
         if device.type == "cuda":
@@ -28,6 +28,8 @@ def time_on_host(run: Run, device: torch.device) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             run()
+        if waits and device.type == "cuda":
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6
 
     return _median_of_batches(time_batch, 200)

@@ -63,7 +63,7 @@ def _checked_end(name: str, end: MaybeTensor, emissions: Tensor) -> MaybeTensor:
 
 def _with_lengths(emissions: Tensor, initial: MaybeTensor, mask: MaybeTensor, lengths: Tensor) -> tuple[Any, Tensor]:
     sequences, steps, _ = emissions.shape
-    lengths, is_valid = checked_lengths(lengths, ("sequences", (sequences,)), steps, "emissions", emissions)
+    lengths, is_valid = checked_lengths(lengths, ("sequences", (sequences,)), (steps,), "emissions", emissions)
     lengths = lengths.unsqueeze(1)
     live = torch.arange(steps, device=emissions.device) < lengths
     live = live if mask is None else live & mask

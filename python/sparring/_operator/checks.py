@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -70,6 +71,12 @@ def checked_integer(name: str, value: Any, least: int | None = None) -> int:
     if least is not None and value < least:
         raise ValueError(f"{name}: expected {least} or more, got {value}")
     return operator.index(value)
+
+
+def checked_number(name: str, value: Any, expected: str = "a number") -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+        raise TypeError(f"{name}: expected {expected}, got {type(value).__name__}")
+    return float(value)
 
 
 def check_generator(generator: object, like: Tensor) -> None:

@@ -1,5 +1,7 @@
 """The checks that every structure's arguments share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -16,18 +18,35 @@ def checked_score(name: str, value: Tensor, first_name: str, first: Tensor) -> T
     return float32_under_autocast(value)
 
 
-def checked_lengths(lengths: Tensor, shape: Shape, most: int, first_name: str, first: Tensor) -> tuple[Tensor, bool]:
-    """As int64 on the scores' device, and whether they are known to lie from 0 to `most`.
+def is_readable(integers: Tensor) -> bool:
+    """Those on a GPU, or in a compiled graph, cannot be read here."""
+    return integers.is_cpu and not (is_captured(integers) or is_transformed())
 
-    Those on a GPU, or in a compiled graph, cannot be read here. A bad one must then make its item's results NaN.
+
+def check_range(name: str, lowest: int, highest: int, most: int) -> None:
+    if lowest < 0 or highest > most:
+        raise ValueError(f"{name}: expected 0 to {most}, got {lowest if lowest < 0 else highest}")
+
+
+def integers_beside(name: str, integers: Tensor, first_name: str, first: Tensor) -> Tensor:
+    """As int64 or int32, on the device of the first score."""
+    if not (integers.is_cpu or integers.device == first.device):
+        raise ValueError(f"{name}: expected the CPU or {first_name}'s device, {first.device}, got {integers.device}")
+    return integers.to(first.device, torch.int32 if integers.dtype is torch.int32 else torch.int64, non_blocking=True)
+
+
+def checked_lengths(
+    lengths: Tensor, shape: Shape, most: Sequence[int], first_name: str, first: Tensor
+) -> tuple[Tensor, bool]:
+    """As int64 on the scores' device, and whether an item's are known to lie from 0 to those in `most`.
+
+    If they are not, a bad one must make its item's results NaN, or on a CPU raise.
     """
     check_tensor("lengths", lengths, INTEGERS)
     check_shape("lengths", lengths, shape)
-    if not (lengths.is_cpu or lengths.device == first.device):
-        raise ValueError(f"lengths: expected the CPU or {first_name}'s device, {first.device}, got {lengths.device}")
-    is_readable = lengths.is_cpu and not (is_captured(lengths) or is_transformed())
-    if is_readable and lengths.numel() > 0:
-        for extreme in map(int, lengths.aminmax()):
-            if not 0 <= extreme <= most:
-                raise ValueError(f"lengths: expected 0 to {most}, got {extreme}")
-    return lengths.to(first.device, torch.int64, non_blocking=True), is_readable
+    is_known = is_readable(lengths)
+    if is_known and lengths.numel() > 0:
+        lowest, highest = lengths.reshape(-1, len(most)).aminmax(dim=0)
+        for bounds in zip(lowest.tolist(), highest.tolist(), most, strict=True):
+            check_range("lengths", *bounds)
+    return integers_beside("lengths", lengths.long(), first_name, first), is_known

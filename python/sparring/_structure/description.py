@@ -36,14 +36,18 @@ class Kernels(NamedTuple):
     scores: str  # derivations -> their scores
     counts: str  # derivations, weights, wanted -> one for each score
 
+    @classmethod
+    def named(cls, prefix: str) -> Self:
+        return cls(*(f"{prefix}_{field}" for field in cls._fields))
+
 
 class Structure:
-    """A subclass is a dataclass. Its fields are tensors in the kernels' shapes, and integers; the scores come first."""
+    """A subclass is a dataclass. Its fields are tensors in the kernels' shapes, and numbers; the scores come first."""
 
     NAME: ClassVar[str]
     # The fields that have derivatives. Their first axis is the items, or 1. Marginals describe the first of them.
     SCORES: ClassVar[tuple[str, ...]]
-    # The tensors that make up a derivation.
+    # The tensors that make up a derivation. With none, it has only a log partition and its derivatives.
     DERIVATION: ClassVar[tuple[str, ...]]
     KERNELS: ClassVar[Kernels]
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -53,6 +57,10 @@ class Structure:
     def of(cls, *arguments: Any) -> Self:
         """From a user's checked arguments, of which the scores come first and have one compute type."""
         raise NotImplementedError
+
+    def is_piecewise_linear(self) -> bool:
+        """Whether its total is the best score, as at a temperature of 0."""
+        return False
 
     def empty_messages(self) -> Tensor:
         """What the log partition saves for its gradients, with the items along its first axis."""
@@ -68,6 +76,10 @@ class Structure:
 
     def all_scores(self) -> list[Any]:
         return [getattr(self, name) for name in self.SCORES]
+
+    def dense_scores(self) -> list[Any]:
+        """The same, with a tensor in place of any score that is given as a number."""
+        return self.all_scores()
 
     def first(self) -> Tensor:
         score: Tensor = getattr(self, self.SCORES[0])

@@ -14,13 +14,17 @@ from sparring._structure.description import Structure
 from sparring._structure.rules import Operators
 
 
-def promoted(*scores: Any) -> tuple[list[Any], torch.dtype]:
-    """The scores, or None, in one type that kernels take, and the type of the results."""
+def promoted(*scores: Any, keeps_first: bool = False) -> tuple[list[Any], torch.dtype]:
+    """The scores, or None, in one type that kernels take, and the type of the results.
+
+    With `keeps_first`, the first stays of a half type beside others of float32.
+    """
     dtypes = {score.dtype for score in scores if score is not None}
     dtype = reduce(torch.promote_types, dtypes)
     if len(dtypes) == 1 and dtype.itemsize > 2:
         return list(scores), dtype
-    return [None if score is None else score.to(compute_dtype(dtype)) for score in scores], dtype
+    kept = int(keeps_first and dtype is not torch.float64)
+    return [*scores[:kept], *(own if own is None else own.to(compute_dtype(dtype)) for own in scores[kept:])], dtype
 
 
 class Functions:
@@ -29,25 +33,29 @@ class Functions:
     def __init__(self, structure: type[Structure]) -> None:
         self._structure, self.operators = structure, Operators(structure)
         self.log_partition = self.function(self._log_partition)
+        self.loss = self.function(self._loss, keeps_first=True)
         self.marginals = self.function(self._marginals)
         self.viterbi = self.function(self._viterbi)
         self.entropy = self.function(self._entropy)
         self.sample = self.function(self._sample, leading=2)
 
-    def function(self, run: Callable[..., Any], leading: int = 0) -> Callable[..., Any]:
+    def function(self, run: Callable[..., Any], leading: int = 0, keeps_first: bool = False) -> Callable[..., Any]:
         """One that calls run(structure, result dtype, *its `leading` arguments)."""
         end = leading + len(self._structure.SCORES)
 
         def call(*arguments: Any) -> Any:
-            scores, dtype = promoted(*arguments[leading:end])
+            scores, dtype = promoted(*arguments[leading:end], keeps_first=keeps_first)
             return run(self._structure.of(*scores, *arguments[end:]), dtype, *arguments[:leading])
 
         call.__name__ = call.__qualname__ = f"{self._structure.NAME}{run.__name__}"
         return hidden_from_dynamo(call)
 
+    def _loss(self, structure: Structure, _dtype: torch.dtype) -> Any:
+        """The log partition, which stays float32 for half types. For kernels that read a half first score."""
+        return self.operators.partition(*structure.fields(), is_tracked(*structure.all_scores())).call().total
+
     def _log_partition(self, structure: Structure, dtype: torch.dtype) -> Tensor:
-        traced = is_tracked(*structure.all_scores())
-        return narrowed(self.operators.partition(*structure.fields(), traced).call().total, dtype)
+        return narrowed(self._loss(structure, dtype), dtype)
 
     def _marginals(self, structure: Structure, dtype: torch.dtype) -> Any:
         return self.operators.gradients(*structure.fields(), None, None, 1).call()[0].to(dtype)

@@ -11,9 +11,24 @@ from typing import Any, ClassVar, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
+from sparring._operator.checks import compute_dtype
 from sparring._operator.description import Gradients, MaybeTensor, Operator, Size, add, bits_of
 from sparring._operator.registration import operator
 from sparring._structure.description import Items, MaybeItems, Structure
+
+
+def _given(scores: Sequence[MaybeTensor]) -> int:
+    return sum(1 << place for place, score in enumerate(scores) if score is not None)
+
+
+def _dot(gradients: Iterable[Any], direction: Iterable[MaybeTensor]) -> Any:
+    """For each item. The direction is not read where a gradient is 0."""
+    terms = [
+        torch.where(own != 0, own.to(compute_dtype(own.dtype)) * change, 0).unsqueeze(-1).flatten(1).sum(1)
+        for own, change in zip(gradients, direction, strict=True)
+        if change is not None
+    ]
+    return torch.stack(terms).sum(0)
 
 
 class Rules(Structure, Operator[Any]):
@@ -21,10 +36,14 @@ class Rules(Structure, Operator[Any]):
     results: ClassVar[Any]
 
     def _per_item(self, *sizes: int) -> Tensor:
-        return self.first().new_empty((self.first().shape[0], *sizes))
+        return self.first().new_empty((self.first().shape[0], *sizes), dtype=compute_dtype(self.first().dtype))
 
     def _curvature(self, grad: MaybeTensor, wanted: int, direction: Iterable[MaybeTensor]) -> tuple[Sequence[Any], Any]:
         """The changes of the scores' gradients, and of the totals."""
+        if self.is_piecewise_linear():
+            along = list(direction)
+            found = self.operators.gradients(*self.detached(), None, None, _given(along)).call()
+            return [None if own is None else own.zero_() for own in self.empty_gradients(wanted)], _dot(found, along)
         *changes, slope = self.operators.curvature(*self.fields(), None, grad, wanted, *direction).call()
         return changes, slope
 
@@ -35,7 +54,7 @@ class Rules(Structure, Operator[Any]):
         """A derivation's score is linear, so its derivative is its score under the direction."""
         filled = (
             score.new_zeros(()).expand_as(score) if change is None and score is not None else change
-            for change, score in zip(direction, self.all_scores(), strict=True)
+            for change, score in zip(direction, self.dense_scores(), strict=True)
         )
         return self.operators.scores(*self.with_scores(filled), *derivations).call().out
 
@@ -118,7 +137,7 @@ class Entropy(Rules):
     def _direction(self) -> list[Any]:
         """The scores, bounded so that the sums of a mask such as `finfo.min` do not overflow."""
         bound = torch.finfo(self.first().dtype).max ** (1 / 3)
-        return [None if score is None else score.clamp(-bound, bound) for score in self.all_scores()]
+        return [None if score is None else score.clamp(-bound, bound) for score in self.dense_scores()]
 
     def backward(self, results: Any, grads: Any, needed: Collection[str]) -> Gradients:
         return self.by_score(self._curvature(-grads.out, bits_of(self.SCORES, needed), self._direction())[0])
@@ -128,15 +147,9 @@ class Entropy(Rules):
             """With a copy of each shared score for each item, the items' gradients stay apart."""
             return [None if own is None else own.expand(self.first().shape[0], *own.shape[1:]) for own in scores]
 
-        moved = {name: change for name, change in self.by_score(tangents.all_scores()).items() if change is not None}
-        fields, wanted = self.with_scores(apart(self.all_scores())), bits_of(self.SCORES, moved)
-        found = self.operators.curvature(*fields, None, None, wanted, *apart(self._direction())).call()
-        parts = [(getattr(found, f"to_{name}"), change) for name, change in moved.items()]
-        return {
-            "out": -torch.stack(
-                [torch.where(own != 0, own * change, 0).flatten(1).sum(1) for own, change in parts]
-            ).sum(0)
-        }
+        fields, along = self.with_scores(apart(self.all_scores())), tangents.all_scores()
+        found = self.operators.curvature(*fields, None, None, _given(along), *apart(self._direction())).call()
+        return {"out": -_dot(found[:-1], along)}
 
 
 class Best(Rules):
@@ -217,6 +230,8 @@ class Operators:
         self.curvature = self.register(
             names.curvature, Curvature, [*self.gradient_fields, ("slope", Tensor)], after=direction
         )
+        if not structure.DERIVATION:
+            return
         self.entropy = self.register(names.entropy, Entropy, [("out", Items)])
         self.viterbi = self.register(names.viterbi, Best, [("score", Items), *self.derivation_fields])
         self.sample = self.register(names.sample, Sample, self.derivation_fields)

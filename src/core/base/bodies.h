@@ -1,7 +1,8 @@
 // A *body* is a small kernel that is written once, for the teams of core/math/teams.h, and run by either back end.
 //
 // It is called as body(team, matrix, row, column) for each item of a shape. One that declares `kHasCrew` is called as
-// body(crew, item) instead.
+// body(crew, item) instead. One that declares `kOverlaps` may run beside the kernel before it: it touches nothing that
+// that one writes, and no memory that was let go after it.
 #pragma once
 
 #include "core/base/backend.h"

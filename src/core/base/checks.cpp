@@ -60,6 +60,15 @@ void check_writable(const char* argument, const Layout& layout) {
   }
 }
 
+void check_row_major(const char* argument, const View& view) {
+  int64_t stride = 1;
+  bool has_gaps = false;
+  for (int axis = view.rank - 1; axis >= 0; stride *= view.sizes[axis--]) {
+    has_gaps = has_gaps || (view.sizes[axis] > 1 && view.strides[axis] != stride);
+  }
+  if (has_gaps && stride > 0) reject(argument, "a row-major array without gaps", "other strides");
+}
+
 Diagonals diagonals_of(const char* argument, const std::optional<Band>& band, const Layout& stored) {
   if (!band) return {};
   constexpr int64_t kFurthest = int64_t{1} << 40;

@@ -17,6 +17,7 @@ std::string describe(Shape shape);
 // A view of 2 or 3 axes.
 AnyMatrices matrices_of(const char* argument, const View& view);
 void check_writable(const char* argument, const Layout& layout);
+void check_row_major(const char* argument, const View& view);
 void check_apart(const char* argument, const AnyMatrices& result, const AnyMatrices& input, const char* inputs_name);
 Diagonals diagonals_of(const char* argument, const std::optional<Band>& band, const Layout& stored);
 

@@ -11,15 +11,6 @@ View without_second_axis(const View& view) {
           std::array{view.strides[0], view.strides[2], view.strides[3]}, view.device};
 }
 
-void check_row_major(const char* argument, const View& view) {
-  int64_t stride = 1;
-  bool has_gaps = false;
-  for (int axis = view.rank - 1; axis >= 0; stride *= view.sizes[axis--]) {
-    has_gaps = has_gaps || (view.sizes[axis] > 1 && view.strides[axis] != stride);
-  }
-  if (has_gaps && stride > 0) reject(argument, "a row-major array without gaps", "other strides");
-}
-
 }  // namespace
 
 template <class T>

@@ -53,6 +53,17 @@ struct ScalarMath {
 #endif
     return 1 / x;
   }
+  // For a y of moderate size.
+  SPARRING_INLINE static T quotient(T x, T y) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<T, float>) {
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+      return x * y;
+    }
+#endif
+    return x / y;
+  }
+  SPARRING_INLINE static T size(T x) { return std::abs(x); }
   SPARRING_INLINE static bool is_finite(T x) { return std::abs(x) < kInfinity<T>; }
   SPARRING_INLINE static bool any(bool condition) { return condition; }
 

@@ -90,6 +90,10 @@ struct VectorMath {
   }
   SPARRING_INLINE static Vec<T> higher(Vec<T> x, Vec<T> y) { return at_least(x, y); }
   SPARRING_INLINE static Vec<T> reciprocal(Vec<T> x) { return 1 / x; }
+  SPARRING_INLINE static Vec<T> quotient(Vec<T> x, Vec<T> y) { return x / y; }
+  SPARRING_INLINE static Vec<T> size(Vec<T> x) {
+    return reinterpret_bits<Vec<T>>(reinterpret_bits<Ints<T>>(x) & std::numeric_limits<Int<T>>::max());
+  }
   SPARRING_INLINE static Vec<T> erfc(Vec<T> x) {
     for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = std::erfc(x[lane]);
     return x;

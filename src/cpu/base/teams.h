@@ -61,6 +61,7 @@ struct Team {
     }
   }
   [[nodiscard]] SPARRING_INLINE int lowest(int x) const { return x; }
+  void meet() const {}
   template <class T>
   SPARRING_INLINE void add(T* target, T x) const {
     *target += x;

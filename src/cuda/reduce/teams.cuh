@@ -42,6 +42,7 @@ struct Team {
   [[nodiscard]] __device__ __forceinline__ int lowest(int x) const {
     return size == kWarp ? __reduce_min_sync(kWholeWarp, x) : reduce(x, [](int a, int b) { return at_most(a, b); });
   }
+  __device__ __forceinline__ void meet() const { __syncwarp(mask); }
   template <class T>
   __device__ __forceinline__ void add(T* target, T x) const {
     atomicAdd(target, x);
@@ -70,13 +71,23 @@ struct Crew {
 inline constexpr int kMostCrewThreads = 1024;
 
 template <class Body>
+inline constexpr bool kOverlaps = requires { Body::kOverlaps; };
+
+// A kernel that overlaps must still end after the one before it, for the sake of those that follow.
+template <class Body>
+__device__ __forceinline__ void end_in_order() {
+  if (kOverlaps<Body> && blockIdx.x + 1 == gridDim.x) await_earlier_kernels();
+}
+
+template <class Body>
 __global__ void __launch_bounds__(kThreads)
     team_kernel(const __grid_constant__ Body body, const Numbering items, int size_bits) {
-  await_earlier_kernels();
-  const int64_t item = global_thread() >> size_bits;
-  if (item >= items.count()) return;
-  const Position at = items[item];
-  body(Team::apart(1 << size_bits), at.matrix, at.row, at.column);
+  if constexpr (!kOverlaps<Body>) await_earlier_kernels();
+  if (const int64_t item = global_thread() >> size_bits; item < items.count()) {
+    const Position at = items[item];
+    body(Team::apart(1 << size_bits), at.matrix, at.row, at.column);
+  }
+  end_in_order<Body>();
 }
 
 // A crew's memory is shared memory if InShared, and otherwise its part of `memory`. Teams that are known to be
@@ -88,6 +99,7 @@ __global__ void __launch_bounds__(kMostCrewThreads)
   body(Crew{Team::apart(size), static_cast<int>(threadIdx.x) / size, static_cast<int>(blockDim.x) / size,
             InShared ? dynamic_shared<char>() : memory + blockIdx.x * bytes},
        int64_t{blockIdx.x});
+  end_in_order<Body>();
 }
 
 struct Bodies {
@@ -103,7 +115,8 @@ struct Bodies {
           static_cast<int>(round_up(std::clamp<int64_t>(work.teams * size, 1, kMostCrewThreads), kWarp));
       const int64_t bytes = round_up(work.bytes + threads / size * work.team_bytes, 16);
       if (bytes <= kPortableSharedBytes) {
-        const Grid grid{items, threads, static_cast<int>(bytes)};
+        Grid grid{items, threads, static_cast<int>(bytes)};
+        if (kOverlaps<Body>) grid = early(call, grid);
         char* const none = nullptr;
         return size == kWarp ? launch<crew_kernel<Body, true, true>>(call, grid, body, size, none, bytes)
                              : launch<crew_kernel<Body, true>>(call, grid, body, size, none, bytes);
@@ -115,7 +128,7 @@ struct Bodies {
       constexpr int kElementsPerLane = 6;
       const int size = size_for(kElementsPerLane);
       const Grid grid{ceil_div(items * size, kThreads)};
-      launch<team_kernel<Body>>(call, grid.blocks <= 4096 ? early(call, grid) : grid, body, Numbering(work.items),
+      launch<team_kernel<Body>>(call, kOverlaps<Body> || grid.blocks <= 4096 ? early(call, grid) : grid, body, Numbering(work.items),
                                 std::countr_zero<unsigned>(size));
     }
   }

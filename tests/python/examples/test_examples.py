@@ -7,8 +7,10 @@ import pytest
 import torch
 from scipy.sparse.csgraph import csgraph_from_dense, dijkstra
 
+import additive_transducer
 import align
 import conditional_mlp
+import ctc_digits
 import hmm_demo
 import prune_model
 import shortest_paths
@@ -127,14 +129,30 @@ def test_the_hmm_refuses_a_text_without_letters(tmp_path, monkeypatch, capsys):
         run(hmm_demo, monkeypatch, capsys, saved(tmp_path, "12 34 " * 500))
 
 
+def align_directly(scores, gap, band, semiring):
+    """The textbook dynamic programme, cell by cell."""
+    rows, columns = scores.shape
+    pairs, allowed = scores.tolist(), range(min(0, columns - rows) - band, max(0, columns - rows) + band + 1)
+    table = {(0, 0): 0.0}
+    for i in range(rows + 1):
+        for j in range(max(0, i + allowed[0]), min(columns, i + allowed[-1]) + 1):
+            ways = [table[cell] + gap for cell in [(i - 1, j), (i, j - 1)] if cell in table]
+            if (i - 1, j - 1) in table:
+                ways.append(table[i - 1, j - 1] + pairs[i - 1][j - 1])
+            if ways:
+                best = max(ways)
+                table[i, j] = best + (math.log(sum(math.exp(way - best) for way in ways)) if semiring == "log" else 0)
+    return table[rows, columns]
+
+
 @pytest.mark.parametrize("semiring", ["log", "max_plus"])
 @pytest.mark.parametrize("rows, columns, band", [(1, 1, 0), (5, 5, 0), (7, 3, 1), (2, 9, 0), (6, 8, 50)])
 def test_alignment_is_the_direct_dynamic_programmes(rows, columns, band, semiring, device):
     scores = torch.randn(rows, columns, dtype=torch.float64)
     total, used = align.align(scores, -0.7, band, semiring)
-    assert total == pytest.approx(align.align_directly(scores, -0.7, band, semiring), abs=1e-11)
+    assert total == pytest.approx(align_directly(scores, -0.7, band, semiring), abs=1e-11)
     nudge = torch.randn_like(scores) * 1e-7
-    change = align.align_directly(scores + nudge, -0.7, band, semiring) - total
+    change = align_directly(scores + nudge, -0.7, band, semiring) - total
     assert (used * nudge).sum().item() == pytest.approx(change, abs=1e-11)
 
 
@@ -144,6 +162,22 @@ def test_alignment_as_a_command(tmp_path, monkeypatch, capsys):
     top, _, bottom = output.splitlines()[3:6]
     assert (top, bottom.replace("-", ""), len(bottom)) == ("GATTACA", "GATCA", 7)
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+    output = run(align, monkeypatch, capsys, "TTGATTACA", "CCCGATTCC", "--local", "--plot", tmp_path / "picture.png")
+    assert "Best alignment: 9.000000" in output
+
+
+def test_ctc_reads_digits(tmp_path, monkeypatch, capsys):
+    output = run(ctc_digits, monkeypatch, capsys, "--steps", 300, "--plot", tmp_path / "picture.png")
+    assert float(output.split("fault: ")[1].split("%")[0]) > 50
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_additive_transducer_is_the_joined_one(device, monkeypatch, capsys):
+    halves = [torch.randn(2, length, 6, dtype=torch.float64, requires_grad=True) for length in (9, 5)]
+    rest = torch.randint(1, 6, (2, 4)), torch.tensor([9, 3]), torch.tensor([2, 4])
+    got, want = (loss(*halves, *rest) for loss in (additive_transducer.additive_loss, additive_transducer.joined_loss))
+    torch.testing.assert_close(*([own, *torch.autograd.grad(own.sum(), halves)] for own in (got, want)))
+    assert "without: loss" in run(additive_transducer, monkeypatch, capsys, "--classes", 5, "--device", device)
 
 
 @pytest.mark.parametrize("options", [("--pattern", "2:4"), ("--pattern", "0.5", "--method", "activations")])

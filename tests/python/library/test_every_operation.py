@@ -37,7 +37,7 @@ def test_against_the_definitions(device, name, sizes, dtype, data):
             tensor.view(-1)[torch.randint(tensor.numel(), ())] = value
         inputs.append(relaid(tensor, data.draw(layouts)))
     got, want = operation.ours(*inputs), operation.definition(*(tensor.double() for tensor in inputs))
-    assert got.dtype == dtype
+    assert got.dtype == (torch.promote_types(dtype, torch.float32) if operation.is_loss else dtype)
     if name == "multiplied" and dtype.itemsize == 2:  # the masked weight may or may not be rounded
         torch.testing.assert_close(got.double(), want, rtol=0.02, atol=0.03, equal_nan=True)
     else:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+import alignments
 import block_layers
 import chains
 import graphs
 import reference
 from layers import KINDS, Layer
-from sparring import Banded, block_sparse_linear, chain, closure, masked_linear, matmul
+from sparring import Banded, align, block_sparse_linear, chain, closure, masked_linear, matmul
 
 
 class Operation(NamedTuple):
@@ -20,6 +21,7 @@ class Operation(NamedTuple):
     inputs: list  # float tensors
     specials: dict  # the special values that each input may hold, where the result is defined
     is_linear: bool = False
+    is_loss: bool = False  # its result is float32 for half types
 
 
 ALL = (reference.INF, -reference.INF, reference.NAN, 0.0)
@@ -97,6 +99,34 @@ def _closure(semiring, batch, nodes, _, dtype):
     return Operation(partial(closure, semiring=semiring), partial(graphs.closure, semiring=semiring), inputs, specials)
 
 
+def _alignment(name, items, rows, columns, dtype):
+    items, columns = min(items, 2), columns + 1
+    targets, lengths = torch.randint(1, columns, (items, 3)), (torch.full((items,), rows), torch.full((items,), 3))
+    labels = targets.cpu()
+
+    def joined(x):
+        return x[..., None, :].expand(*x.shape[:-1], 4, -1)
+
+    ours, definition = {
+        "grid": (partial(align.log_partition, right=-1.0), lambda x, _: alignments.grid(x, right=-1.0)),
+        "soft_dtw": (align.soft_dtw, lambda x, _: -alignments.grid(-x)),
+        "smith_waterman": (lambda x: align.smith_waterman(x, -2, -1), lambda x, _: alignments.local(x, -2, -1)),
+        "ctc": (
+            lambda x: align.ctc_loss(x.transpose(0, 1), targets, *lengths, reduction="none", fused_log_softmax=True),
+            lambda x, own: -alignments.ctc(x.log_softmax(-1), own, 0),
+        ),
+        "rnnt": (
+            lambda x: align.rnnt_loss(joined(x), targets, *lengths, 0, reduction="none"),
+            lambda x, own: -alignments.transducer(joined(x).log_softmax(-1), own, 0),
+        ),
+    }[name]
+
+    def of_each(x):
+        return torch.stack([definition(*item) for item in zip(x.cpu(), labels, strict=True)]).to(x.device)
+
+    return Operation(ours, of_each, [torch.randn(items, rows, columns).to(dtype)], {}, is_loss=name != "grid")
+
+
 # Each takes three sizes and a dtype.
 OPERATIONS = {
     **{semiring: partial(_product, semiring, False) for semiring in reference.SEMIRINGS},
@@ -105,4 +135,5 @@ OPERATIONS = {
     "gated": _gated,
     **{f"closure_{semiring}": partial(_closure, semiring) for semiring in ("min_plus", "log")},
     **{name: partial(_chain, name) for name in ("log_partition", "marginals", "viterbi")},
+    **{name: partial(_alignment, name) for name in ("grid", "soft_dtw", "smith_waterman", "ctc", "rnnt")},
 }

@@ -14,7 +14,7 @@ from block_layers import GATED_SHAPES, arguments, with_gradients
 from graphs import CLOSURES, GRAPH_SHAPES, graph
 from layers import KINDS, TILE_SHAPES, Layer
 from reference import BAND_CASES, INF, KERNEL_SHAPES, band_operands, operands, random_2_4, relaid
-from sparring import Banded, Sparse24, block_sparse_linear, chain, closure, matmul, nn, sparse_linear
+from sparring import Banded, Sparse24, align, block_sparse_linear, chain, closure, matmul, nn, sparse_linear
 
 CHAIN_SHAPES = chains.CHAIN_SHAPES | chains.LONG_SHAPES
 VARIANTS = [("plain", torch.float32, 16), ("transposed", torch.float64, 300), ("unaligned", torch.float16, 60)]
@@ -101,7 +101,27 @@ def run_second_tier():
                 differentiate(partial(matmul, semiring="log"), a, b, twice=True)
 
 
+def run_alignments():
+    for dtype in (torch.float32, torch.float64, torch.bfloat16):
+        scores = relaid(torch.randn(3, 70, 45).to(dtype), "unaligned").requires_grad_()
+        lengths, frames, labels = torch.tensor([[70, 45], [33, 2], [71, 0]]), [70, 50, 0], [35, 3, 0]
+        targets = torch.randint(1, 44, (3, 35))
+        align.sample(scores, lengths=lengths, num_samples=2)
+        align.forced_align(scores, targets, frames, labels)
+        totals = [
+            align.entropy(scores, down=scores, lengths=lengths, band=2),
+            align.viterbi(scores, right=scores)[0],
+            *(align.soft_dtw(scores, gamma, lengths=lengths) for gamma in (0, 1)),
+            *(align.smith_waterman(scores, scores[0, 0, 0], -1, temperature=heat) for heat in (0, 1)),
+            align.ctc_loss(scores.transpose(0, 1), targets, frames, labels, fused_log_softmax=True),
+            align.rnnt_loss(scores[:, :, None] + scores[:, None, :36], targets, frames, labels),
+        ]
+        grad(sum(total.sum() for total in totals), scores)
+
+
 def run(name):
+    if name == "alignments":
+        return run_alignments()
     if name == "second_tier":
         return run_second_tier()
     if name in GRAPH_SHAPES:
@@ -128,7 +148,7 @@ def run(name):
 
 if __name__ == "__main__":
     names = [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES, *GATED_SHAPES, "mixture", *CHAIN_SHAPES]
-    names += ["second_tier", *GRAPH_SHAPES]
+    names += ["second_tier", "alignments", *GRAPH_SHAPES]
     torch.manual_seed(0)
     with torch.device("cuda"):
         for name in sys.argv[1:] or names:

@@ -1,0 +1,1 @@
+"""Alignments: grids, local alignments, CTC and the transducer."""

@@ -1,0 +1,125 @@
+// The small kernels of grids and local alignments.
+#pragma once
+
+#include "core/align/stacks.h"
+#include "core/align/walks.h"
+#include "core/math/random.h"
+
+namespace sparring::align {
+
+// For each item. Fills the gradient of one whose lengths are out of range.
+struct MarkBadItems {
+  Lattice lattice;
+  AnyMatrices gradient;
+
+  template <class Team>
+  SPARRING_INLINE void operator()(const Team& team, int64_t /*matrix*/, int64_t /*row*/, int64_t item) const {
+    if (!lattice.extent(item).is_bad) return;
+    for (int64_t row = 0; row < gradient.rows; ++row) {
+      for (int64_t column = team.rank; column < gradient.columns; column += team.size) write(gradient, item, row, column, kNaN<double>);
+    }
+  }
+};
+
+// For each gap score and item.
+struct SumGaps {
+  Lattice lattice;
+  AnyMatrices by_row;  // [item, gap score, row]
+  AnyMatrices sums[2];
+
+  template <class Team>
+  SPARRING_INLINE void operator()(const Team& team, int64_t /*matrix*/, int64_t gap, int64_t item) const {
+    if (!sums[gap]) return;
+    const Extent extent = lattice.extent(item);
+    double sum = extent.is_bad ? kNaN<double> : 0;
+    for (int row = team.rank; row < extent.rows.end; row += team.size) sum += read(by_row, item, gap, row);
+    sum = team.sum(sum);
+    if (team.rank == 0) write(sums[gap], 0, 0, item, sum);
+  }
+};
+
+// For each item and sample. The paths start as all false.
+struct DrawPaths {
+  Lattice lattice;
+  DType precision;
+  Records records;
+  Matrices<const int64_t> seeds;
+  Stacks paths;
+
+  template <class Team>
+  SPARRING_INLINE void operator()(const Team& /*team*/, int64_t /*matrix*/, int64_t item, int64_t sample) const {
+    const Extent extent = lattice.extent(item);
+    if (extent.is_empty() || !(std::abs(records.total(item)) < kInfinity<double>)) return;
+    const RandomStream stream(seeds(0, 0, item), sample);
+    const Matrices<uint8_t> path = paths.layer(sample).as<uint8_t>();
+    for (int row = extent.rows.end - 1, column = extent.columns.end - 1; row >= 0 && column >= 0;) {
+      path(item, row, column) = 1;
+      const int lane = row % kStrip, step = column + lane + extent.lead();
+      const auto takes_second = [&](int choice) {
+        const int place = (step % kChunk * 2 + choice) * kStrip + lane;
+        const double share = precision == DType::float64 ? records.chunk<double>(item, row / kStrip, step / kChunk)[place]
+                                                         : records.chunk<float>(item, row / kStrip, step / kChunk)[place];
+        const bool takes_lower = stream.uniform(2 * (int64_t{row} + column) + choice) < std::abs(share);
+        return takes_lower != (reinterpret_bits<int64_t>(share) < 0);
+      };
+      const bool is_down = takes_second(1), is_right = takes_second(0);
+      row -= is_down || !is_right, column -= !is_down;
+    }
+  }
+};
+
+// The plane of the move by which a path enters one of its cells, or 0 for the first cell.
+SPARRING_INLINE int move_into(const Matrices<const uint8_t>& path, int64_t item, int64_t row, int64_t column) {
+  if (row > 0 && path(item, row - 1, column) != 0) return 1;
+  if (column > 0 && path(item, row, column - 1) != 0) return 2;
+  return row > 0 && column > 0 ? 3 : 0;
+}
+
+// For each item and path.
+struct ScorePaths {
+  Lattice lattice;
+  Plane planes[kMostPlanes];
+  Stacks paths;
+  AnyMatrices scores;
+
+  template <class Team>
+  SPARRING_INLINE void operator()(const Team& /*team*/, int64_t /*matrix*/, int64_t item, int64_t index) const {
+    const Extent extent = lattice.extent(item);
+    const auto path = paths.layer(index).as<const uint8_t>();
+    double sum = extent.is_bad ? kNaN<double> : 0;
+    for (int row = extent.rows.end - 1, column = extent.columns.end - 1; row >= 0 && column >= 0 && path(item, row, column) != 0;) {
+      const int move = move_into(path, item, row, column);
+      sum += read(planes[0].cells, item, row, column);
+      if (move == 0) break;
+      sum += planes[move].cells ? read(planes[move].cells, item, row, column) : planes[move].number;
+      row -= move % 2, column -= move / 2;
+    }
+    write(scores, 0, item, index, sum);
+  }
+};
+
+// For each cell.
+struct CountCells {
+  Stacks paths;
+  AnyMatrices weights;  // [0, item, path]
+  AnyMatrices counts[kMostPlanes];
+
+  template <class Team>
+  SPARRING_INLINE void operator()(const Team& /*team*/, int64_t item, int64_t row, int64_t column) const {
+    double sums[kMostPlanes] = {};
+    for (int64_t index = 0; index < paths.layers; ++index) {
+      const auto path = paths.layer(index).as<const uint8_t>();
+      if (path(item, row, column) == 0) continue;
+      const int move = move_into(path, item, row, column);
+      const double weight = read(weights, 0, item, index);
+      SPARRING_UNROLL
+      for (int plane = 0; plane < kMostPlanes; ++plane) sums[plane] += plane == 0 || plane == move ? weight : 0;
+    }
+    SPARRING_UNROLL
+    for (int plane = 0; plane < kMostPlanes; ++plane) {
+      if (counts[plane]) write(counts[plane], item, row, column, sums[plane]);
+    }
+  }
+};
+
+}  // namespace sparring::align

@@ -1,0 +1,45 @@
+// What a back end does for alignments.
+#pragma once
+
+#include "core/align/walks.h"
+#include "core/base/bodies.h"
+
+namespace sparring {
+namespace align {
+
+// The bodies, which bodies.h includes.
+struct MarkBadItems;
+struct SumGaps;
+struct DrawPaths;
+struct ScorePaths;
+struct CountCells;
+struct FindOffsets;
+struct ReadTargets;
+struct SortLabels;
+struct ReduceLosses;
+struct ScoreFrames;
+template <class T>
+struct NormaliseFrames;
+template <class T>
+struct CtcGradient;
+template <class T>
+struct TransducerMoves;
+template <class T>
+struct TransducerGradient;
+
+using AlignRunners =
+    Runners<MarkBadItems, SumGaps, DrawPaths, ScorePaths, CountCells, FindOffsets, ReadTargets, SortLabels,
+            ReduceLosses, ScoreFrames, NormaliseFrames<float>, NormaliseFrames<double>, CtcGradient<float>,
+            CtcGradient<double>, TransducerMoves<float>, TransducerMoves<double>, TransducerGradient<float>,
+            TransducerGradient<double>>;
+
+}  // namespace align
+
+// No problem is without items.
+struct AlignKernels {
+  void (*walk)(const Call&, const align::Walk&);
+  void (*flow)(const Call&, const align::Flow&);
+  align::AlignRunners run;
+};
+
+}  // namespace sparring

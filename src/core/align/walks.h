@@ -1,0 +1,126 @@
+// A walk over a lattice, and the flow back through its choices.
+#pragma once
+
+#include "core/align/lattice.h"
+
+namespace sparring::align {
+
+// Calls visit(Element{}) for a float dtype that is no wider than T.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class T, class Visit>
+SPARRING_INLINE void with_element(DType dtype, const Visit& visit) {
+  if (dtype == kDTypeOf<T>) return visit(T{});
+  if constexpr (sizeof(T) == 8) {
+    if (dtype == DType::float32) return visit(float{});
+  }
+  dtype == DType::float16 ? visit(Float16{}) : visit(BFloat16{});
+}
+
+// The same for one whose compute type is T.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class T, class Visit>
+SPARRING_INLINE void with_stored(DType dtype, const Visit& visit) {
+  if constexpr (sizeof(T) == 8) {
+    visit(T{});
+  } else {
+    with_element<T>(dtype, visit);
+  }
+}
+
+template <class To, class From>
+SPARRING_INLINE To cast(From x) {
+  return static_cast<To>(static_cast<std::conditional_t<HalfType<To> || HalfType<From>, float, To>>(x));
+}
+
+// One element of any float dtype.
+SPARRING_INLINE double read(const AnyMatrices& source, int64_t matrix, int64_t row, int64_t column) {
+  return source.dtype == DType::float64 ? source.load<double>(matrix, row, column) : source.load<float>(matrix, row, column);
+}
+SPARRING_INLINE void write(const AnyMatrices& target, int64_t matrix, int64_t row, int64_t column, double x) {
+  target.dtype == DType::float64 ? target.store(matrix, row, column, x) : target.store(matrix, row, column, static_cast<float>(x));
+}
+
+// A score for each cell, or else one number for all.
+struct Plane {
+  AnyMatrices cells{};
+  double number = 0;
+};
+
+inline constexpr int kMostPlanes = 4;
+
+// What a plane holds where it is not read. A path's start comes down into the first cell, and must pass.
+template <class T>
+SPARRING_INLINE T padding_of(int plane) {
+  return plane == 1 ? 0 : -kInfinity<T>;
+}
+
+// What CTC reads in place of planes. A row is a label, and a column is a frame.
+struct Frames {
+  AnyMatrices scores{};              // [item, frame, class]
+  AnyMatrices normalisers{};         // [item, frame, 2]: a frame's scores are lowered by one and then by the other
+  Matrices<const int32_t> labels{};  // [0, item, row] for whole strips. The blank pads them
+  int blank = 0;
+};
+
+// Tangents and entropies are always float64: their means grow along a path, and only the differences count.
+struct Method {
+  Lattice lattice;
+  ValueKind kind;
+  DType precision;
+  double scale = 1;  // of the scores. Totals are divided by it
+  Frames frames{};
+  Records records{};
+};
+
+// A local alignment's planes 1 and 2 are the gap scores, [0, 0, item].
+struct Walk : Method {
+  Plane planes[2 * kMostPlanes]{};  // the scores, and then their tangents
+  AnyMatrices total{}, mean{};      // [0, 0, item]
+
+  [[nodiscard]] bool has_moves() const { return planes[1].cells || planes[2].cells || planes[3].cells; }
+
+  SPARRING_INLINE void finish(int64_t item, double log, double own_mean) const {
+    const double unscaled = log / scale + 0.0;
+    const double rounded = total && total.dtype == DType::float32 ? static_cast<float>(unscaled) : unscaled;
+    if (records) records.total(item) = rounded;
+    if (total) write(total, 0, 0, item, rounded);
+    if (kind == ValueKind::entropy && own_mean < 0) own_mean = 0;
+    if (mean) write(mean, 0, 0, item, is_nan(log) ? log : is_infinite(log) ? 0 : own_mean);
+  }
+  template <class Value>
+  SPARRING_INLINE void finish(int64_t item, const Value& value) const {
+    if constexpr (kHasMean<Value>) {
+      finish(item, value.log(), value.mean);
+    } else {
+      finish(item, value.log(), 0);
+    }
+  }
+  SPARRING_INLINE void finish_empty(int64_t item, const Extent& extent) const {
+    const bool has_nothing = extent.rows.end == 0 && extent.width() == 0;
+    finish(item, extent.is_bad ? kNaN<double> : has_nothing ? 0 : -kInfinity<double>, 0);
+  }
+};
+
+// It writes only where a plane is read. With tangents it writes the flows' derivatives.
+//
+//   grid    the flow through each plane's cells. The first may be boolean
+//   local   the matches' flow; [item, gap score, row] sums over each row
+//   ctc     [item, frame, column]: each lane's label, and then the sum of each strip's blanks. For best values,
+//           int64 [0, item, frame]: the label, at the frames that have one
+struct Flow : Method {
+  AnyMatrices grad{};  // [0, 0, item]: what enters at the total. An absent one is 1
+  AnyMatrices out[kMostPlanes]{};
+
+  [[nodiscard]] bool has_moves() const { return out[1] || out[2] || out[3]; }
+
+  [[nodiscard]] SPARRING_INLINE double seed(int64_t item) const {
+    const double total = records.total(item), weight = grad ? read(grad, 0, 0, item) : 1;
+    return is_nan(total) ? total : is_infinite(total) ? 0 : kind == ValueKind::tangent ? weight * scale : weight;
+  }
+};
+
+}  // namespace sparring::align

@@ -1,0 +1,16 @@
+// The CPU's table of alignment kernels.
+#include "cpu/align/kernels.h"
+
+#include "core/align/bodies.h"
+#include "core/base/entry_points.h"
+#include "cpu/align/class_rows.h"
+
+namespace sparring::SPARRING_BACKEND {
+
+template <>
+const AlignKernels& kernel_table() {
+  static constexpr AlignKernels kKernels{walk_lattice, flow_back, align::AlignRunners::of<Bodies>()};
+  return kKernels;
+}
+
+}  // namespace sparring::SPARRING_BACKEND

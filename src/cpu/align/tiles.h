@@ -1,0 +1,25 @@
+// Moves a chunk's scores and flows between the caller's arrays and the order in which the lanes use them.
+#pragma once
+
+#include "core/align/walks.h"
+#include "cpu/base/simd.h"
+
+namespace sparring::SPARRING_BACKEND {
+
+template <class T>
+struct Tile {
+  alignas(kVectorBytes) T cell[align::kChunk][align::kStrip];
+
+  SPARRING_INLINE Vec<T>& operator()(int step, int vector) { return reinterpret_cast<Vec<T>*>(cell[step])[vector]; }
+
+  // These touch only the vectors that hold the strip's rows. A plane's tangents are number kMostPlanes + plane.
+  void load_plane(const align::Walk& walk, int plane, const align::Strip& strip, int chunk);
+  void store_plane(const AnyMatrices& target, int plane, const align::Strip& strip, int chunk);
+
+  // Each row's label, normalised, and the blank for each step.
+  void load_frames(const align::Frames& frames, const align::Strip& strip, int chunk, T (&blanks)[align::kChunk]);
+  // This tile holds the labels' flows.
+  void store_frames(const align::Flow& flow, Tile& blanks, const align::Strip& strip, int chunk);
+};
+
+}  // namespace sparring::SPARRING_BACKEND

@@ -1,0 +1,128 @@
+// A walk on a CPU. A strip's lanes are a few vectors, whose steps the processor overlaps.
+#include "cpu/align/kernels.h"
+#include "cpu/align/strips.h"
+#include "cpu/align/tiles.h"
+
+namespace sparring::SPARRING_BACKEND {
+namespace {
+
+using namespace align;
+
+template <class Cell>
+class Walker {
+  using Value = typename Cell::Value;
+  using T = typename Value::T;
+  using Message = typename Cell::Message;
+  static constexpr int kVectors = kStrip / kLanes<T>, kChoices = pattern_of(Cell::kRecurrence).choices;
+  static constexpr bool kIsCtc = Cell::kRecurrence == Recurrence::ctc, kHasTangents = Value::kKind == ValueKind::tangent;
+
+ public:
+  using Letter = OneLane<T, Message>;
+
+  Walker(const Walk& walk, const Strip& strip) : walk_(walk), strip_(strip), vectors_(vectors_of<T>(strip)) {
+    for (int vector = 0; vector < vectors_; ++vector) cells_[vector] = Cell(walk, strip.item, by_row_from<T>(strip.top() + vector * kLanes<T>));
+  }
+
+  void run(const Relay& relay) {
+    for (int chunk = strip_.chunks.begin; chunk < strip_.chunks.end; ++chunk) {
+      stage(chunk);
+      if (strip_.above.contains(chunk)) {
+        relay.receive(strip_.item, strip_.index, chunk, chunk - strip_.above.begin + 1, letters_);
+      } else {
+        std::fill_n(letters_, kChunk, Letter::of(first_message<Cell>(false), 0));
+        if (strip_.index == 0 && chunk == 0) letters_[strip_.lead] = Letter::of(first_message<Cell>(true), 0);
+      }
+      take_steps(chunk);
+      if (strip_.below.contains(chunk)) relay.send(strip_.item, strip_.index + 1, chunk - strip_.lag(), chunk - strip_.below.begin + 1, letters_);
+    }
+    if (!strip_.is_last()) return;
+    const int lane = strip_.extent.last_lane();
+    const auto total = OneLane<T, Value>::of(cells_[lane / kLanes<T>].total(), lane % kLanes<T>);
+    walk_.finish(strip_.item, reinterpret_bits<Rebound<Value, ScalarMath<T>>>(total));
+  }
+
+ private:
+  void stage(int chunk) {
+    if constexpr (kIsCtc) {
+      alignas(kVectorBytes) T scores[kChunk];
+      tiles_[0].load_frames(walk_.frames, strip_, chunk, scores);
+      for (int step = 0; step < kChunk; step += kLanes<T>) CellRow<T>(blanks_, kChunk).store(Lanes{step, kLanes<T>}, Value::of(load(scores + step)));
+    } else {
+      for (int plane = 0; plane < Cell::kPlanes; ++plane) {
+        tiles_[plane].load_plane(walk_, plane, strip_, chunk);
+        if constexpr (kHasTangents) tiles_[Cell::kPlanes + plane].load_plane(walk_, kMostPlanes + plane, strip_, chunk);
+      }
+    }
+  }
+
+  SPARRING_INLINE Value score(int plane, int step, int vector) {
+    if (kIsCtc && plane == 1) {
+      OneLane<T, Value> blank;
+      for (int part = 0; part < parts_of(Value::kKind); ++part) blank.part[part] = blanks_[part * kChunk + step];
+      return blank.in_every_lane();
+    }
+    return Value::of(tiles_[plane](step, vector), kHasTangents ? tiles_[kHasTangents * Cell::kPlanes + plane](step, vector) : Vec<T>{});
+  }
+
+  // Each letter that comes in is replaced by the one that goes out.
+  void take_steps(int chunk) {
+    char* const saved = walk_.records ? walk_.records.chunk<char>(strip_.item, strip_.index, chunk) : nullptr;
+    const int vectors = vectors_;
+    for (int step = 0; step < kChunk; ++step) {
+      Message above = letters_[step].in_every_lane();
+#pragma GCC unroll 1
+      for (int vector = 0; vector < vectors; ++vector) {
+        const Message own = cells_[vector].message();
+        Value scores[Cell::kPlanes];
+        SPARRING_UNROLL
+        for (int plane = 0; plane < Cell::kPlanes; ++plane) scores[plane] = score(plane, step, vector);
+        RecordOf<Value> records[kChoices];
+        cells_[vector].advance(scores, lanes_from<T, kLanes<T> - 1>(above, own), tail_lanes<T>(strip_, chunk, step, vector), records);
+        above = own;
+        if (saved != nullptr) keep(records, saved, step, vector);
+      }
+      letters_[step] = Letter::of(above, kLanes<T> - 1);
+    }
+    if constexpr (Value::kKind == ValueKind::best) {
+      if (saved != nullptr) std::copy_n(reinterpret_cast<const Int<T>*>(bits_), kChoices * kStrip, reinterpret_cast<Records::Bits*>(saved));
+    }
+  }
+
+  SPARRING_INLINE void keep(const RecordOf<Value> (&records)[kChoices], char* saved, int step, int vector) {
+    SPARRING_UNROLL
+    for (int choice = 0; choice < kChoices; ++choice) {
+      if constexpr (Value::kKind == ValueKind::best) {
+        bits_[choice][vector] = bits_[choice][vector] * 2 - reinterpret_bits<Words<T>>(records[choice]);
+      } else {
+        constexpr int kParts = kHasTangents ? 2 : 1;
+        CellRow<T>(reinterpret_cast<T*>(saved) + (step * kChoices + choice) * kParts * kStrip, kStrip)
+            .store(Lanes{vector * kLanes<T>, kLanes<T>}, records[choice]);
+      }
+    }
+  }
+
+  const Walk& walk_;
+  const Strip strip_;
+  const int vectors_;
+  Cell cells_[kVectors];
+  Tile<T> tiles_[kIsCtc ? 1 : Cell::kPlanes * (kHasTangents ? 2 : 1)];
+  Words<T> bits_[kChoices][kVectors]{};
+  T blanks_[3 * kChunk];
+  Letter letters_[kChunk];
+};
+
+}  // namespace
+
+void walk_lattice(const Call& call, const Walk& walk) {
+  call.note("wavefront");
+  with_recurrence<VectorMath>(walk, [&]<class Cell>(std::type_identity<Cell>) {
+    const Relay relay(call, walk.lattice, sizeof(typename Walker<Cell>::Letter));
+    for_each_strip(call, walk.lattice, [&](int64_t item, int turn) {
+      const Strip strip(walk.lattice, item, turn);
+      if (strip.exists()) return Walker<Cell>(walk, strip).run(relay);
+      if (turn == 0) walk.finish_empty(item, strip.extent);
+    });
+  });
+}
+
+}  // namespace sparring::SPARRING_BACKEND

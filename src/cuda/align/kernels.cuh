@@ -1,0 +1,11 @@
+// The GPU's wavefronts.
+#pragma once
+
+#include "core/align/problems.h"
+
+namespace sparring::cuda {
+
+void walk_lattice(const Call& call, const align::Walk& walk);
+void flow_back(const Call& call, const align::Flow& flow);
+
+}  // namespace sparring::cuda

@@ -1,0 +1,134 @@
+// A strip is a block of two warps. One takes the steps, and the *helper* moves the next chunk in and the last one out.
+// Strips pass their messages through global memory, so that those of one item spread over all multiprocessors.
+#pragma once
+
+#include "core/align/recurrences.h"
+#include "cuda/base/runtime.cuh"
+
+namespace sparring::cuda {
+
+using align::kChunk;
+using align::kStrip;
+static_assert(kStrip == kWarp);
+
+inline constexpr int kStripThreads = 2 * kWarp;
+
+// The two warps call this once for each chunk, from their own loops.
+__device__ __forceinline__ void meet_partner() { __barrier_sync(0); }
+
+// One row of slots for each item, which each strip overwrites as it goes. A slot has 32 bits of a message beside the
+// number of the border that they cross, so that it needs no fence. A border has the number of the strip below it.
+struct Relay {
+  uint64_t* memory = nullptr;  // a counter of tickets, and then the rows. Absent if each item is one strip
+  int64_t items = 0, row_slots = 0;
+  unsigned multiprocessors = 1;
+
+  struct Turn {
+    int64_t item;
+    int number;
+  };
+
+  // Turns are taken in order, so the one that a strip waits for is running or done.
+  [[nodiscard]] __device__ __forceinline__ Turn take_turn() const {
+    if (memory == nullptr) return {blockIdx.x, 0};
+    unsigned* drawn = dynamic_shared<unsigned>();
+    if (threadIdx.x == 0) *drawn = atomicAdd(reinterpret_cast<unsigned*>(memory), 1U);
+    __syncthreads();
+    const unsigned ticket = *drawn;
+    __syncthreads();
+    return {ticket % static_cast<unsigned>(items), static_cast<int>(ticket / static_cast<unsigned>(items))};
+  }
+  // Two blocks fill a multiprocessor's four schedulers, and the next two swap the roles, so that each scheduler gets
+  // both kinds. The vote tells the compiler that a warp branches as one.
+  [[nodiscard]] __device__ __forceinline__ bool is_helper() const {
+    return __any_sync(kWholeWarp, (threadIdx.x / kWarp + blockIdx.x / (2 * multiprocessors)) % 2 != 0) != 0;
+  }
+  [[nodiscard]] __device__ __forceinline__ volatile uint64_t* row(int64_t item) const { return memory + kWarp + item * row_slots; }
+};
+
+template <class Message>
+inline constexpr int kChunkWords = kChunk * sizeof(Message) / 4;
+
+// Launches Kernel(problem, relay) with a block for each strip. It does not start early, as the blocks would then crowd
+// onto the first multiprocessors that come free.
+template <auto Kernel, class Message, class Problem>
+void launch_strips(const Call& call, const Problem& problem, int shared_bytes) {
+  const align::Lattice& lattice = problem.lattice;
+  Relay relay{nullptr, lattice.shape.batch, int64_t{lattice.chunks()} * kChunkWords<Message>, static_cast<unsigned>(gpu(call).multiprocessors)};
+  Held<Matrices<int64_t>> memory;
+  if (lattice.strips() > 1) {
+    memory = call.scratch<int64_t>({1, 1, kWarp + relay.items * relay.row_slots});
+    call.fill(memory, 0);
+    relay.memory = reinterpret_cast<uint64_t*>(memory.data);
+  }
+  launch<Kernel>(call, {relay.items * lattice.strips(), kStripThreads, shared_bytes}, problem, relay);
+}
+
+// A chunk's messages, in shared memory.
+template <class Message>
+union alignas(16) Letters {
+  Message at[kChunk];
+  uint32_t word[kChunkWords<Message>];
+};
+
+// One strip's use of the relay.
+template <class Message>
+class Post {
+  static constexpr int kWords = kChunkWords<Message>, kRounds = ceil_div(kWords, kWarp);
+
+ public:
+  __device__ __forceinline__ Post(const Relay& relay, int64_t item) : slots_(relay.row(item) + lane()) {}
+
+  // Starts to read a chunk, which may not have come yet.
+  __device__ __forceinline__ void ask(int chunk) {
+    for_each_round([&](int round) { asked_[round] = slots_[int64_t{chunk} * kWords + round * kWarp]; });
+  }
+  // Waits for the chunk that was last asked for.
+  __device__ __forceinline__ void receive(int border, int chunk, Letters<Message>& letters) {
+    for (;; ask(chunk)) {
+      bool has_come = true;
+      for_each_round([&](int round) { has_come &= static_cast<int>(asked_[round] >> 32) == border; });
+      if (__all_sync(kWholeWarp, has_come)) break;
+    }
+    for_each_round([&](int round) { letters.word[round * kWarp + lane()] = static_cast<uint32_t>(asked_[round]); });
+  }
+  __device__ __forceinline__ void send(int border, int chunk, const Letters<Message>& letters) const {
+    for_each_round([&](int round) {
+      slots_[int64_t{chunk} * kWords + round * kWarp] = static_cast<uint64_t>(border) << 32 | letters.word[round * kWarp + lane()];
+    });
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_round(const Visit& visit) {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if ((round + 1) * kWarp <= kWords || round * kWarp + lane() < kWords) visit(round);
+    }
+  }
+
+  volatile uint64_t* slots_;
+  uint64_t asked_[kRounds]{};
+};
+
+// Each lane gets the message of the lane that is Distance before it. The lane that has none gets `outer`, and the one
+// at the other end leaves its own in `leaving`.
+template <class T, int Distance, class Message>
+__device__ __forceinline__ Message passed(const Message& own, const Message& outer, Message& leaving) {
+  auto parts = reinterpret_bits<PartsOf<Message, T>>(own);
+#pragma unroll
+  for (T& part : parts.part) part = Distance > 0 ? __shfl_up_sync(kWholeWarp, part, 1) : __shfl_down_sync(kWholeWarp, part, 1);
+  if (lane() == (Distance > 0 ? kWarp - 1 : 0)) leaving = own;
+  return either<T>(lane() == (Distance > 0 ? 0 : kWarp - 1), outer, reinterpret_bits<Message>(parts));
+}
+
+// A recurrence's `by_row`.
+__device__ __forceinline__ auto by_row_of(const align::Strip& strip) {
+  return [row = strip.top() + lane()](const auto& value_of) { return value_of(row); };
+}
+
+__device__ __forceinline__ bool is_in_tail(const align::Strip& strip, int chunk, int step) {
+  return strip.column(chunk) - strip.extent.columns.end - lane() == -step;
+}
+
+}  // namespace sparring::cuda

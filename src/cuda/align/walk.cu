@@ -1,0 +1,139 @@
+// A walk on a GPU.
+#include <utility>
+
+#include "cuda/align/kernels.cuh"
+#include "cuda/align/stages.cuh"
+
+namespace sparring::cuda {
+namespace {
+
+using namespace align;
+
+template <class Cell>
+using StageFor = std::conditional_t<Cell::kRecurrence == Recurrence::ctc, FrameStage<Cell>, PlaneStage<Cell>>;
+
+template <class Cell>
+struct WalkMemory {
+  Letters<typename Cell::Message> incoming[2], outgoing;
+  typename StageFor<Cell>::Shared stage[2];
+};
+
+// Writes a lane's choices.
+template <class Cell>
+class Recorder {
+  using Value = typename Cell::Value;
+  using T = typename Value::T;
+  static constexpr bool kIsBest = Value::kKind == ValueKind::best;
+
+ public:
+  static constexpr int kChoices = pattern_of(Cell::kRecurrence).choices;
+
+  __device__ __forceinline__ Recorder(const Records& records, const Strip& strip, int chunk)
+      : target_(records.chunk<std::conditional_t<kIsBest, Records::Bits, T>>(strip.item, strip.index, chunk) + lane()),
+        is_wanted_(records && Value::kKind != ValueKind::entropy) {}
+
+  __device__ __forceinline__ void keep(int step, const RecordOf<Value> (&records)[kChoices]) {
+#pragma unroll
+    for (int choice = 0; choice < kChoices; ++choice) {
+      if constexpr (kIsBest) {
+        if (records[choice]) bits_[choice] |= 1U << (kChunk - 1 - step);
+      } else if (is_wanted_) {
+        constexpr int kParts = PartsOf<RecordOf<Value>, T>::kCount;
+        CellRow<T>(target_ + (step * kChoices + choice) * kParts * kStrip, kStrip).store(Single{0}, records[choice]);
+      }
+    }
+  }
+  __device__ __forceinline__ void finish() const {
+    if constexpr (kIsBest) {
+#pragma unroll
+      for (int choice = 0; choice < kChoices; ++choice) {
+        if (is_wanted_) target_[choice * kStrip] = static_cast<Records::Bits>(bits_[choice]);
+      }
+    }
+  }
+
+ private:
+  std::conditional_t<kIsBest, Records::Bits, T>* target_;
+  bool is_wanted_;
+  unsigned bits_[kChoices]{};
+};
+
+template <class Cell>
+__device__ __forceinline__ void help(const Walk& walk, const Strip& strip, Post<typename Cell::Message> post, WalkMemory<Cell>& memory) {
+  StageFor<Cell> stage(walk, strip);
+  // The first round only fetches.
+  for (int chunk = strip.chunks.begin - 1; chunk < strip.chunks.end; ++chunk) {
+    const bool is_taken = chunk >= strip.chunks.begin;
+    if (is_taken) stage.land(chunk, memory.stage[chunk & 1]);
+    if (strip.above.contains(chunk)) post.ask(chunk);
+    stage.fetch(chunk + 1);
+    if (!is_taken) continue;
+    if (strip.above.contains(chunk)) {
+      post.receive(strip.index, chunk, memory.incoming[chunk & 1]);
+    } else if (lane() < kChunk) {
+      memory.incoming[chunk & 1].at[lane()] = first_message<Cell>(strip.index == 0 && strip.column(chunk) + lane() == 0);
+    }
+    meet_partner();
+  }
+}
+
+template <class Cell>
+__device__ __forceinline__ void take_steps(const Walk& walk, const Strip& strip, const Post<typename Cell::Message>& post, WalkMemory<Cell>& memory) {
+  using Value = typename Cell::Value;
+  using T = typename Value::T;
+  constexpr bool kIsLight = Value::kKind == ValueKind::best || (Cell::kPlanes < kMostPlanes && Cell::kRecurrence != Recurrence::local);
+  constexpr int kUnrolled = sizeof(T) == 8 ? (kHasMean<Value> ? 1 : 4) : kIsLight ? kChunk : 4;
+
+  Cell cell(walk, strip.item, by_row_of(strip));
+  for (int chunk = strip.chunks.begin; chunk < strip.chunks.end; ++chunk) {
+    Recorder<Cell> recorder(walk.records, strip, chunk);
+    meet_partner();
+    const auto& stage = memory.stage[chunk & 1];
+    const auto& incoming = memory.incoming[chunk & 1];
+    // Each step reads the next one's inputs before it writes: the compiler would not move a read past that.
+    auto next_letter = incoming.at[0];
+    Value next_scores[Cell::kPlanes];
+#pragma unroll
+    for (int plane = 0; plane < Cell::kPlanes; ++plane) next_scores[plane] = StageFor<Cell>::score(stage, plane, 0);
+#pragma unroll(kUnrolled)
+    for (int step = 0; step < kChunk; ++step) {
+      const int next = at_most(step + 1, kChunk - 1);
+      const auto outer = std::exchange(next_letter, incoming.at[next]);
+      Value scores[Cell::kPlanes];
+#pragma unroll
+      for (int plane = 0; plane < Cell::kPlanes; ++plane) scores[plane] = std::exchange(next_scores[plane], StageFor<Cell>::score(stage, plane, next));
+      RecordOf<Value> records[Recorder<Cell>::kChoices];
+      cell.advance(scores, passed<T, 1>(cell.message(), outer, memory.outgoing.at[step]), is_in_tail(strip, chunk, step), records);
+      recorder.keep(step, records);
+    }
+    __syncwarp();
+    if (strip.below.contains(chunk)) post.send(strip.index + 1, chunk - strip.lag(), memory.outgoing);
+    recorder.finish();
+  }
+  if (strip.is_last() && lane() == strip.extent.last_lane()) walk.finish(strip.item, cell.total());
+}
+
+template <class Cell>
+__global__ void __launch_bounds__(kStripThreads) walk_kernel(const __grid_constant__ Walk walk, const Relay relay) {
+  await_earlier_kernels();
+  const Relay::Turn turn = relay.take_turn();
+  const Strip strip(walk.lattice, turn.item, turn.number);
+  if (!strip.exists()) {
+    if (turn.number == 0 && threadIdx.x == 0) walk.finish_empty(strip.item, strip.extent);
+    return;
+  }
+  auto& memory = *dynamic_shared<WalkMemory<Cell>>();
+  const Post<typename Cell::Message> post(relay, strip.item);
+  relay.is_helper() ? help(walk, strip, post, memory) : take_steps(walk, strip, post, memory);
+}
+
+}  // namespace
+
+void walk_lattice(const Call& call, const Walk& walk) {
+  call.note("wavefront");
+  with_recurrence<ScalarMath>(walk, [&]<class Cell>(std::type_identity<Cell>) {
+    launch_strips<walk_kernel<Cell>, typename Cell::Message>(call, walk, sizeof(WalkMemory<Cell>));
+  });
+}
+
+}  // namespace sparring::cuda
