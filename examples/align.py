@@ -89,7 +89,9 @@ def main() -> None:
     uses = {}
     for semiring, label in [("max_plus", "Best alignment"), ("log", "Log sum of all alignments")]:
         total, uses[semiring] = (
-            align_locally(scores, options.gap, semiring) if options.local else align(scores, options.gap, options.band, semiring)
+            align_locally(scores, options.gap, semiring)
+            if options.local
+            else align(scores, options.gap, options.band, semiring)
         )
         print(f"{label}: {total:.6f}")
     lines = lay_out(first, second, uses["max_plus"])

@@ -30,8 +30,9 @@ struct AlignmentGrid {
   bool holds_costs = false;
 };
 
-// Smith-Waterman: the total is over every non-empty, increasing chain of matched pairs. A chain scores its similarities,
-// and gap_open + (g - 1) * gap_extend for each run of g rows or columns that it skips between two matches.
+// Smith-Waterman: the total is over every non-empty, increasing chain of matched pairs. A chain scores its
+// similarities, and gap_open + (g - 1) * gap_extend for each run of g rows or columns that it skips between two
+// matches.
 struct LocalAlignment {
   View similarity;                // [B, N, M]
   Move gap_open, gap_extend;      // [B]
@@ -49,8 +50,10 @@ SPARRING_API int64_t saved_size(const AlignmentGrid& grid);
 SPARRING_API int64_t saved_size(const LocalAlignment& alignment);
 
 // `total` is [B]. A grid with no rows and no columns has the total 0.
-SPARRING_API void log_partition(const Context& context, const AlignmentGrid& grid, const View& total, const std::optional<View>& saved = {});
-SPARRING_API void log_partition(const Context& context, const LocalAlignment& alignment, const View& total, const std::optional<View>& saved = {});
+SPARRING_API void log_partition(const Context& context, const AlignmentGrid& grid, const View& total,
+                                const std::optional<View>& saved = {});
+SPARRING_API void log_partition(const Context& context, const LocalAlignment& alignment, const View& total,
+                                const std::optional<View>& saved = {});
 
 // The gradients of sum(grad_total * total), where an absent `grad_total` is 1. Without `saved` it walks the grid first.
 // An item with an infinite total passes none.
@@ -62,9 +65,11 @@ SPARRING_API void marginals(const Context& context, const LocalAlignment& alignm
 // The derivatives along `direction`: of those gradients in `changes`, and of the totals in `slope` [B]. The temperature
 // is above 0.
 SPARRING_API void hessian_product(const Context& context, const AlignmentGrid& grid, const GridParts& direction,
-                                  const std::optional<View>& grad_total, const GridParts& changes, const std::optional<View>& slope = {});
+                                  const std::optional<View>& grad_total, const GridParts& changes,
+                                  const std::optional<View>& slope = {});
 SPARRING_API void hessian_product(const Context& context, const LocalAlignment& alignment, const LocalParts& direction,
-                                  const std::optional<View>& grad_total, const LocalParts& changes, const std::optional<View>& slope = {});
+                                  const std::optional<View>& grad_total, const LocalParts& changes,
+                                  const std::optional<View>& slope = {});
 
 // `out` [B] is in nats, and 0 where the total is infinite. The temperature is above 0.
 SPARRING_API void entropy(const Context& context, const AlignmentGrid& grid, const View& out);
@@ -80,6 +85,7 @@ SPARRING_API void sample_paths(const Context& context, const AlignmentGrid& grid
 SPARRING_API void path_scores(const Context& context, const AlignmentGrid& grid, const View& paths, const View& scores);
 
 // The gradients of sum(weights * those scores).
-SPARRING_API void path_counts(const Context& context, const AlignmentGrid& grid, const View& paths, const View& weights, const GridParts& counts);
+SPARRING_API void path_counts(const Context& context, const AlignmentGrid& grid, const View& paths, const View& weights,
+                              const GridParts& counts);
 
 }  // namespace sparring

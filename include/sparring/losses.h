@@ -31,20 +31,21 @@ SPARRING_API int64_t rnnt_saved_size(const Utterances& utterances);
 
 // `loss` is [B] with no reduction, and otherwise [1]. A mean first divides each loss by its target's length. A target
 // that cannot fit has the loss inf, or 0 with `zero_infinity`, and passes no gradient.
-SPARRING_API void ctc_loss(const Context& context, const Utterances& utterances, Reduction reduction, bool zero_infinity,
-                           const View& loss, const std::optional<View>& saved = {});
+SPARRING_API void ctc_loss(const Context& context, const Utterances& utterances, Reduction reduction,
+                           bool zero_infinity, const View& loss, const std::optional<View>& saved = {});
 // `grad_loss` is shaped like `loss`, and `gradient` like the scores.
 SPARRING_API void ctc_loss_backward(const Context& context, const Utterances& utterances, Reduction reduction,
                                     const View& saved, const View& grad_loss, const View& gradient);
 
 // The best CTC path: each frame's label in `labels`, int64 [B, T], and that label's score in `scores` [B, T]. Frames
 // beyond a length get -1 and 0. Those of a target that cannot fit get -1 and -inf. The scores are not logits.
-SPARRING_API void forced_align(const Context& context, const Utterances& utterances, const View& labels, const View& scores);
+SPARRING_API void forced_align(const Context& context, const Utterances& utterances, const View& labels,
+                               const View& scores);
 
 SPARRING_API void rnnt_loss(const Context& context, const Utterances& utterances, Reduction reduction, const View& loss,
                             const std::optional<View>& saved = {});
 // A `clamp` above 0 limits each utterance's gradient on both sides, before the reduction.
-SPARRING_API void rnnt_loss_backward(const Context& context, const Utterances& utterances, Reduction reduction, double clamp,
-                                     const View& saved, const View& grad_loss, const View& gradient);
+SPARRING_API void rnnt_loss_backward(const Context& context, const Utterances& utterances, Reduction reduction,
+                                     double clamp, const View& saved, const View& grad_loss, const View& gradient);
 
 }  // namespace sparring

@@ -20,27 +20,62 @@ from sparring._operator.arrays import takes_arrays
 from sparring._operator.checks import check_generator, checked_integer
 from sparring._operator.description import MaybeTensor
 
-__all__ = ["ctc_loss", "entropy", "forced_align", "log_partition", "marginals", "rnnt_loss", "sample", "smith_waterman", "soft_dtw", "viterbi"]
+__all__ = [
+    "ctc_loss",
+    "entropy",
+    "forced_align",
+    "log_partition",
+    "marginals",
+    "rnnt_loss",
+    "sample",
+    "smith_waterman",
+    "soft_dtw",
+    "viterbi",
+]
 
 _Move = Tensor | float | None
 
 
 @takes_arrays
-def log_partition(scores: Tensor, *, down: _Move = 0.0, right: _Move = 0.0, diagonal: _Move = 0.0, lengths: MaybeTensor = None, band: int | None = None) -> Tensor:
+def log_partition(
+    scores: Tensor,
+    *,
+    down: _Move = 0.0,
+    right: _Move = 0.0,
+    diagonal: _Move = 0.0,
+    lengths: MaybeTensor = None,
+    band: int | None = None,
+) -> Tensor:
     """[B]: the log of the sum of exp(score) over all paths."""
     total: Tensor = GRID.log_partition(*checked_grid(scores, (down, right, diagonal), lengths, band))
     return total
 
 
 @takes_arrays
-def marginals(scores: Tensor, *, down: _Move = 0.0, right: _Move = 0.0, diagonal: _Move = 0.0, lengths: MaybeTensor = None, band: int | None = None) -> Tensor:
+def marginals(
+    scores: Tensor,
+    *,
+    down: _Move = 0.0,
+    right: _Move = 0.0,
+    diagonal: _Move = 0.0,
+    lengths: MaybeTensor = None,
+    band: int | None = None,
+) -> Tensor:
     """[B, N, M]: the probability that a path visits each cell."""
     out: Tensor = GRID.marginals(*checked_grid(scores, (down, right, diagonal), lengths, band))
     return out
 
 
 @takes_arrays
-def viterbi(scores: Tensor, *, down: _Move = 0.0, right: _Move = 0.0, diagonal: _Move = 0.0, lengths: MaybeTensor = None, band: int | None = None) -> tuple[Tensor, Tensor]:
+def viterbi(
+    scores: Tensor,
+    *,
+    down: _Move = 0.0,
+    right: _Move = 0.0,
+    diagonal: _Move = 0.0,
+    lengths: MaybeTensor = None,
+    band: int | None = None,
+) -> tuple[Tensor, Tensor]:
     """The best path's score [B], which is differentiable, and its cells, bool [B, N, M].
 
     Going back from the last cell, ties go to the diagonal move, and then to the move right.
@@ -50,7 +85,17 @@ def viterbi(scores: Tensor, *, down: _Move = 0.0, right: _Move = 0.0, diagonal: 
 
 
 @takes_arrays
-def sample(scores: Tensor, *, down: _Move = 0.0, right: _Move = 0.0, diagonal: _Move = 0.0, lengths: MaybeTensor = None, band: int | None = None, num_samples: int = 1, generator: torch.Generator | None = None) -> Tensor:
+def sample(
+    scores: Tensor,
+    *,
+    down: _Move = 0.0,
+    right: _Move = 0.0,
+    diagonal: _Move = 0.0,
+    lengths: MaybeTensor = None,
+    band: int | None = None,
+    num_samples: int = 1,
+    generator: torch.Generator | None = None,
+) -> Tensor:
     """bool [num_samples, B, N, M]: independent paths, each drawn in proportion to exp(score)."""
     grid = checked_grid(scores, (down, right, diagonal), lengths, band)
     check_generator(generator, scores)
@@ -59,7 +104,15 @@ def sample(scores: Tensor, *, down: _Move = 0.0, right: _Move = 0.0, diagonal: _
 
 
 @takes_arrays
-def entropy(scores: Tensor, *, down: _Move = 0.0, right: _Move = 0.0, diagonal: _Move = 0.0, lengths: MaybeTensor = None, band: int | None = None) -> Tensor:
+def entropy(
+    scores: Tensor,
+    *,
+    down: _Move = 0.0,
+    right: _Move = 0.0,
+    diagonal: _Move = 0.0,
+    lengths: MaybeTensor = None,
+    band: int | None = None,
+) -> Tensor:
     """[B]: the entropy of the distribution over paths, in nats."""
     out: Tensor = GRID.entropy(*checked_grid(scores, (down, right, diagonal), lengths, band))
     return out
@@ -75,7 +128,14 @@ def soft_dtw(cost: Tensor, gamma: float = 1.0, *, lengths: MaybeTensor = None, b
 
 
 @takes_arrays
-def smith_waterman(similarity: Tensor, gap_open: Tensor | float, gap_extend: Tensor | float, *, temperature: float = 1.0, lengths: MaybeTensor = None) -> Tensor:
+def smith_waterman(
+    similarity: Tensor,
+    gap_open: Tensor | float,
+    gap_extend: Tensor | float,
+    *,
+    temperature: float = 1.0,
+    lengths: MaybeTensor = None,
+) -> Tensor:
     """[B]: the soft maximum over all non-empty, increasing chains of matched pairs; at temperature=0, the best score.
 
     A chain scores its `similarity` [B, N, M], plus gap_open + (g - 1) * gap_extend for each run of g items that it

@@ -12,11 +12,19 @@ template <auto Kernel>
 struct OnGrid;
 template <class Returned, class... Others, Returned (*Kernel)(const AlignmentGrid&, Others...)>
 struct OnGrid<Kernel> {
-  static Returned call(const Tensor& scores, const MaybeTensor& down, const MaybeTensor& right, const MaybeTensor& diagonal,
-                       double down_score, double right_score, double diagonal_score, const MaybeTensor& lengths,
-                       std::optional<int64_t> band, double temperature, bool holds_costs, Others... others) {
-    return Kernel({view_of(scores), {down_score, view_of(down)}, {right_score, view_of(right)}, {diagonal_score, view_of(diagonal)},
-                   view_of(lengths), band, temperature, holds_costs}, others...);
+  static Returned call(const Tensor& scores, const MaybeTensor& down, const MaybeTensor& right,
+                       const MaybeTensor& diagonal, double down_score, double right_score, double diagonal_score,
+                       const MaybeTensor& lengths, std::optional<int64_t> band, double temperature, bool holds_costs,
+                       Others... others) {
+    return Kernel({view_of(scores),
+                   {down_score, view_of(down)},
+                   {right_score, view_of(right)},
+                   {diagonal_score, view_of(diagonal)},
+                   view_of(lengths),
+                   band,
+                   temperature,
+                   holds_costs},
+                  others...);
   }
 };
 
@@ -26,14 +34,23 @@ template <class Returned, class... Others, Returned (*Kernel)(const LocalAlignme
 struct OnLocal<Kernel> {
   static Returned call(const Tensor& similarity, const MaybeTensor& open, const MaybeTensor& extend, double open_score,
                        double extend_score, const MaybeTensor& lengths, double temperature, Others... others) {
-    return Kernel({view_of(similarity), {open_score, view_of(open)}, {extend_score, view_of(extend)}, view_of(lengths), temperature}, others...);
+    return Kernel({view_of(similarity),
+                   {open_score, view_of(open)},
+                   {extend_score, view_of(extend)},
+                   view_of(lengths),
+                   temperature},
+                  others...);
   }
 };
 
 const View& first_of(const AlignmentGrid& grid) { return grid.scores; }
 const View& first_of(const LocalAlignment& alignment) { return alignment.similarity; }
-GridParts parts_of(const AlignmentGrid& grid) { return {grid.scores, grid.down.scores, grid.right.scores, grid.diagonal.scores}; }
-LocalParts parts_of(const LocalAlignment& alignment) { return {alignment.similarity, alignment.gap_open.scores, alignment.gap_extend.scores}; }
+GridParts parts_of(const AlignmentGrid& grid) {
+  return {grid.scores, grid.down.scores, grid.right.scores, grid.diagonal.scores};
+}
+LocalParts parts_of(const LocalAlignment& alignment) {
+  return {alignment.similarity, alignment.gap_open.scores, alignment.gap_extend.scores};
+}
 
 template <class Problem>
 Pair partition(const Problem& problem, bool saves) {
@@ -52,10 +69,12 @@ auto gradients(const Problem& problem, const MaybeTensor& saved, const MaybeTens
 }
 
 template <class Problem, class... Directions>
-auto curvature(const Problem& problem, const MaybeTensor& /*saved*/, const MaybeTensor& grad, int64_t wanted, const Directions&... direction) {
+auto curvature(const Problem& problem, const MaybeTensor& /*saved*/, const MaybeTensor& grad, int64_t wanted,
+               const Directions&... direction) {
   const ScoreResults results(wanted, parts_of(problem));
   Tensor slope = per_item(first_of(problem));
-  hessian_product(context_for(first_of(problem).device), problem, {view_of(direction)...}, view_of(grad), results.views(), view_of(slope));
+  hessian_product(context_for(first_of(problem).device), problem, {view_of(direction)...}, view_of(grad),
+                  results.views(), view_of(slope));
   return std::tuple_cat(results.tensors(), std::tuple(slope));
 }
 
@@ -67,7 +86,8 @@ Tensor entropies(const AlignmentGrid& grid) {
 
 template <class... Count>
 Tensor paths_like(const View& scores, Count... count) {
-  return allocate(std::array{scores.sizes[0], count..., scores.sizes[1], scores.sizes[2]}, DType::boolean, scores.device);
+  return allocate(std::array{scores.sizes[0], count..., scores.sizes[1], scores.sizes[2]}, DType::boolean,
+                  scores.device);
 }
 
 Pair best_path(const AlignmentGrid& grid) {

@@ -18,9 +18,16 @@ template <auto Kernel>
 struct OnUtterances;
 template <class Returned, class... Others, Returned (*Kernel)(const Context&, const Utterances&, Reduction, Others...)>
 struct OnUtterances<Kernel> {
-  static Returned call(const Tensor& scores, const Tensor& targets, const Tensor& input_lengths, const Tensor& target_lengths,
-                       int64_t blank, bool holds_logits, int64_t longest_target, int64_t reduction, Others... others) {
-    const Utterances utterances{with_items_first(view_of(scores)), view_of(targets), view_of(input_lengths), view_of(target_lengths), blank, holds_logits, longest_target};
+  static Returned call(const Tensor& scores, const Tensor& targets, const Tensor& input_lengths,
+                       const Tensor& target_lengths, int64_t blank, bool holds_logits, int64_t longest_target,
+                       int64_t reduction, Others... others) {
+    const Utterances utterances{with_items_first(view_of(scores)),
+                                view_of(targets),
+                                view_of(input_lengths),
+                                view_of(target_lengths),
+                                blank,
+                                holds_logits,
+                                longest_target};
     return Kernel(context_for(utterances.scores.device), utterances, static_cast<Reduction>(reduction), others...);
   }
 };
@@ -46,9 +53,11 @@ Pair ctc(const Context& context, const Utterances& utterances, Reduction reducti
   return {loss, saved.tensor};
 }
 
-Tensor ctc_gradient(const Context& context, const Utterances& utterances, Reduction reduction, const Tensor& saved, const Tensor& grad) {
+Tensor ctc_gradient(const Context& context, const Utterances& utterances, Reduction reduction, const Tensor& saved,
+                    const Tensor& grad) {
   const Result gradient(true, with_items_first(utterances.scores), utterances.scores.device);
-  ctc_loss_backward(context, utterances, reduction, view_of(saved), as_vector(grad), with_items_first(view_of(gradient.tensor)));
+  ctc_loss_backward(context, utterances, reduction, view_of(saved), as_vector(grad),
+                    with_items_first(view_of(gradient.tensor)));
   return gradient.tensor;
 }
 
@@ -59,17 +68,21 @@ Pair rnnt(const Context& context, const Utterances& utterances, Reduction reduct
   return {loss, saved.tensor};
 }
 
-Tensor rnnt_gradient(const Context& context, const Utterances& utterances, Reduction reduction, const Tensor& saved, const Tensor& grad, double clamp) {
+Tensor rnnt_gradient(const Context& context, const Utterances& utterances, Reduction reduction, const Tensor& saved,
+                     const Tensor& grad, double clamp) {
   const Result gradient(true, utterances.scores, utterances.scores.device);
   rnnt_loss_backward(context, utterances, reduction, clamp, view_of(saved), as_vector(grad), view_of(gradient.tensor));
   return gradient.tensor;
 }
 
-Pair best_labels(const Tensor& log_probs, const Tensor& targets, const MaybeTensor& input_lengths, const MaybeTensor& target_lengths, int64_t blank) {
+Pair best_labels(const Tensor& log_probs, const Tensor& targets, const MaybeTensor& input_lengths,
+                 const MaybeTensor& target_lengths, int64_t blank) {
   const View frames = view_of(log_probs);
   const std::array sizes{frames.sizes[0], frames.sizes[1]};
   Tensor labels = allocate(sizes, DType::int64, frames.device), scores = allocate(sizes, frames.dtype, frames.device);
-  forced_align(context_for(frames.device), {frames, view_of(targets), view_of(input_lengths), view_of(target_lengths), blank}, view_of(labels), view_of(scores));
+  forced_align(context_for(frames.device),
+               {frames, view_of(targets), view_of(input_lengths), view_of(target_lengths), blank}, view_of(labels),
+               view_of(scores));
   return {labels, scores};
 }
 

@@ -13,7 +13,8 @@ inline DType total_dtype(const View& scores) { return scores.dtype == DType::flo
 // Totals, [items, sizes...], for scores that have the items first.
 template <class... Sizes>
 Tensor per_item(const View& scores, Sizes... sizes) {
-  return allocate(std::array<int64_t, 1 + sizeof...(Sizes)>{scores.sizes[0], sizes...}, total_dtype(scores), scores.device);
+  return allocate(std::array<int64_t, 1 + sizeof...(Sizes)>{scores.sizes[0], sizes...}, total_dtype(scores),
+                  scores.device);
 }
 
 // A result shaped like each of a structure's scores, by the bits of `wanted`. The first score is never absent.

@@ -65,7 +65,8 @@ TEST(Losses, CountTheAlignmentsOfEvenScores) {
   const Array<float> logits = filled(kFrames, kLabels + 1, kClasses, 2), one = filled(1, 1, 1, 1), loss(1, 1, 1);
   const Array<float> to_frames(1, kFrames, kClasses), to_joint(kFrames, kLabels + 1, kClasses), taken(1, 1, kFrames);
   const Array<int64_t> labels(1, 1, kFrames);
-  Utterances utterances{.scores = logits.view({1, kFrames, kClasses}), .targets = View(targets.data(), DType::int32, {1, kLabels})};
+  Utterances utterances{.scores = logits.view({1, kFrames, kClasses}),
+                        .targets = View(targets.data(), DType::int32, {1, kLabels})};
   forced_align({}, utterances, labels.view({1, kFrames}), taken.view({1, kFrames}));
   EXPECT_EQ(sum_of(taken), 2 * kFrames);
   EXPECT_EQ(std::ranges::count(labels.values, 0), kFrames - kLabels);
@@ -80,7 +81,8 @@ TEST(Losses, CountTheAlignmentsOfEvenScores) {
   utterances.scores = logits.view({1, kFrames, kLabels + 1, kClasses});
   const Array<float> of_rnnt(1, 1, rnnt_saved_size(utterances));
   rnnt_loss({}, utterances, Reduction::sum, loss.view({1}), of_rnnt.view());
-  rnnt_loss_backward({}, utterances, Reduction::sum, -1, of_rnnt.view(), one.view({1}), to_joint.view({1, kFrames, kLabels + 1, kClasses}));
+  rnnt_loss_backward({}, utterances, Reduction::sum, -1, of_rnnt.view(), one.view({1}),
+                     to_joint.view({1, kFrames, kLabels + 1, kClasses}));
   EXPECT_NEAR(loss.values[0], (kFrames + kLabels) * std::log(3) - log_choose(kFrames + kLabels - 1, kLabels), 1e-4);
   EXPECT_NEAR(sum_of(to_joint), 0, 1e-4);
 

@@ -61,7 +61,9 @@ def _trained(function: Function, scores: Tensor) -> tuple[Tensor, Tensor]:
     return out.detach(), grad(out, scores, torch.ones_like(out))[0]
 
 
-def _workload(ours: Callable[..., Any], definition: Callable[..., Any], scores: Tensor, peers: dict[str, Any]) -> Workload:
+def _workload(
+    ours: Callable[..., Any], definition: Callable[..., Any], scores: Tensor, peers: dict[str, Any]
+) -> Workload:
     """Each function maps the scores to a tuple of results."""
 
     def check() -> None:
@@ -69,7 +71,9 @@ def _workload(ours: Callable[..., Any], definition: Callable[..., Any], scores: 
             rtol = 1e-2 if got.dtype.itemsize == 2 else 1e-4
             torch.testing.assert_close(got.double(), want.double(), rtol=rtol, atol=1e-4 * want.abs().max().item())
 
-    listed = [Peer(name, function, compilable=False, can_be_captured=name == "loop") for name, function in peers.items()]
+    listed = [
+        Peer(name, function, compilable=False, can_be_captured=name == "loop") for name, function in peers.items()
+    ]
     return Workload(ours, lambda function: partial(function, scores), check, listed)
 
 
@@ -96,7 +100,9 @@ def _make_ctc(case: Case) -> Workload:
 
     ours = partial(_trained, lambda logits: align.ctc_loss(logits, targets, *lengths, fused_log_softmax=True))
     peer = partial(_trained, theirs)
-    return _workload(ours, peer, torch.randn(frames, items, classes).to(_dtype(case)), {"log_softmax and PyTorch's": peer})
+    return _workload(
+        ours, peer, torch.randn(frames, items, classes).to(_dtype(case)), {"log_softmax and PyTorch's": peer}
+    )
 
 
 def _make_forced(case: Case) -> Workload:
@@ -147,7 +153,9 @@ def _make_grid(case: Case) -> Workload:
         workload.check = _workload(lambda own: totals(*ours(own)), lambda own: totals(*loop(own)), scores, {}).check
         return workload
     if case.name.startswith("smith"):
-        ours, loop = (partial(_trained, lambda own, f=f: f(own, *_GAPS)) for f in (align.smith_waterman, bench_loops.local))
+        ours, loop = (
+            partial(_trained, lambda own, f=f: f(own, *_GAPS)) for f in (align.smith_waterman, bench_loops.local)
+        )
         return _workload(ours, loop, scores, {"loop": loop})
     loop = partial(_trained, lambda cost: -bench_loops.grid(-cost))
     peers = {"loop": loop} | ({"tslearn": _tslearn} if scores.is_cpu and find_spec("tslearn") else {})
@@ -160,10 +168,14 @@ def _make_best_local(case: Case) -> Workload:
     similarity = torch.where(first[:, :, None] == second[:, None], 2.0, -1.0)
     peers: dict[str, Any] = {"loop": lambda scores: [bench_loops.local(scores, *_GAPS, is_best=True)]}
     if find_spec("Bio"):
-        aligner = import_module("Bio.Align").PairwiseAligner(mode="local", match_score=2, mismatch_score=-1, open_gap_score=_GAPS[0], extend_gap_score=_GAPS[1])
+        aligner = import_module("Bio.Align").PairwiseAligner(
+            mode="local", match_score=2, mismatch_score=-1, open_gap_score=_GAPS[0], extend_gap_score=_GAPS[1]
+        )
         texts = [["".join("ACGT"[letter] for letter in row) for row in side.tolist()] for side in (first, second)]
         peers["Biopython"] = lambda _: list(map(aligner.score, *texts))
-    return _workload(lambda scores: [align.smith_waterman(scores, *_GAPS, temperature=0)], peers["loop"], similarity, peers)
+    return _workload(
+        lambda scores: [align.smith_waterman(scores, *_GAPS, temperature=0)], peers["loop"], similarity, peers
+    )
 
 
 _MAKERS = {"ctc": _make_ctc, "forced": _make_forced, "rnnt": _make_transducer, "best": _make_best_local}

@@ -5,7 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from sparring._operator.checks import check_axes, check_float_tensor, checked_integer, checked_number, float32_under_autocast
+from sparring._operator.checks import (
+    check_axes,
+    check_float_tensor,
+    checked_integer,
+    checked_number,
+    float32_under_autocast,
+)
 from sparring._operator.description import MaybeTensor
 from sparring._structure.checks import checked_lengths, checked_score
 
@@ -14,7 +20,9 @@ def checked_cells(name: str, cells: Tensor, lengths: MaybeTensor) -> tuple[Tenso
     check_float_tensor(name, cells)
     check_axes(name, cells, "items, rows, columns")
     if lengths is not None:
-        lengths, _ = checked_lengths(lengths, ("items, rows and columns", (cells.shape[0], 2)), cells.shape[1:], name, cells)
+        lengths, _ = checked_lengths(
+            lengths, ("items, rows and columns", (cells.shape[0], 2)), cells.shape[1:], name, cells
+        )
     return float32_under_autocast(cells), lengths
 
 
@@ -32,7 +40,10 @@ def checked_temperature(name: str, value: Any) -> float:
 def checked_grid(scores: Tensor, moves: tuple[Any, Any, Any], lengths: MaybeTensor, band: Any) -> tuple[Any, ...]:
     """The arguments of `Grid.of`."""
     scores, lengths = checked_cells("scores", scores, lengths)
-    tensors, numbers = zip(*(_checked_move(name, move, scores) for name, move in zip(("down", "right", "diagonal"), moves, strict=True)), strict=True)
+    tensors, numbers = zip(
+        *(_checked_move(name, move, scores) for name, move in zip(("down", "right", "diagonal"), moves, strict=True)),
+        strict=True,
+    )
     return scores, *tensors, *numbers, lengths, checked_band(band), 1.0, False
 
 

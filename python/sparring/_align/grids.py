@@ -44,7 +44,10 @@ class Grid(Structure):
 
     def dense_scores(self) -> list[Any]:
         moves = zip(self.all_scores()[1:], (self.down_score, self.right_score, self.diagonal_score), strict=True)
-        filled = [self.scores.new_full((), number) if own is None and 0 < abs(number) < torch.inf else own for own, number in moves]
+        filled = [
+            self.scores.new_full((), number) if own is None and 0 < abs(number) < torch.inf else own
+            for own, number in moves
+        ]
         return [self.scores, *_expanded(filled, self.scores.shape)]
 
     def is_piecewise_linear(self) -> bool:

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from sparring._align.losses import REDUCTIONS
-from sparring._operator.checks import FLOATS, check_axes, check_float_tensor, check_tensor, checked_integer, float32_under_autocast
+from sparring._operator.checks import (
+    FLOATS,
+    check_axes,
+    check_float_tensor,
+    check_tensor,
+    checked_integer,
+    float32_under_autocast,
+)
 from sparring._structure.checks import INTEGERS, check_range, integers_beside, is_readable
 
 Lengths = Tensor | Sequence[int]
@@ -32,14 +39,18 @@ def checked_blank(blank: Any, classes: int, least: int = 0) -> int:
     return number if number >= 0 else int(number + classes)
 
 
-def checked_counts(name: str, lengths: Any, items: int, most: int, scores_name: str, scores: Tensor) -> tuple[Tensor, list[int] | None]:
+def checked_counts(
+    name: str, lengths: Any, items: int, most: int, scores_name: str, scores: Tensor
+) -> tuple[Tensor, list[int] | None]:
     """One for each item on the scores' device, and their values where those can be read without waiting."""
     if isinstance(lengths, int | Sequence):
         listed = [lengths] if isinstance(lengths, int) else lengths
         lengths = torch.tensor([checked_integer(name, length) for length in listed], dtype=torch.int64, device="cpu")
     check_tensor(name, lengths, INTEGERS)
     if lengths.numel() != items:
-        raise ValueError(f"{name}: expected one for each of the {items} utterances, got the shape {tuple(lengths.shape)}")
+        raise ValueError(
+            f"{name}: expected one for each of the {items} utterances, got the shape {tuple(lengths.shape)}"
+        )
     lengths = lengths if lengths.dim() == 1 else lengths.reshape(items)
     values = lengths.tolist() if is_readable(lengths) else None
     if values:
@@ -50,10 +61,14 @@ def checked_counts(name: str, lengths: Any, items: int, most: int, scores_name: 
 def check_padded_targets(targets: Tensor, items: int, dtypes: Sequence[torch.dtype] = INTEGERS) -> None:
     check_tensor("targets", targets, dtypes)
     if targets.dim() != 2 or targets.shape[0] != items:
-        raise ValueError(f"targets: expected the shape [utterances, labels] = ({items}, any), got {tuple(targets.shape)}")
+        raise ValueError(
+            f"targets: expected the shape [utterances, labels] = ({items}, any), got {tuple(targets.shape)}"
+        )
 
 
-def checked_ctc(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> tuple[Tensor, Tensor, Tensor, int]:
+def checked_ctc(
+    log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
+) -> tuple[Tensor, Tensor, Tensor, int]:
     """The targets, the two lengths, and a bound on the targets' lengths. Float targets count, as they do for PyTorch."""
     frames, items, _ = log_probs.shape
     check_tensor("targets", targets, INTEGERS + FLOATS)

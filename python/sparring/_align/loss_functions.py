@@ -3,7 +3,15 @@
 from torch import Tensor
 
 from sparring._align import losses
-from sparring._align.loss_checks import Lengths, check_padded_targets, checked_blank, checked_counts, checked_ctc, checked_reduction, checked_scores
+from sparring._align.loss_checks import (
+    Lengths,
+    check_padded_targets,
+    checked_blank,
+    checked_counts,
+    checked_ctc,
+    checked_reduction,
+    checked_scores,
+)
 from sparring._operator.arrays import takes_arrays
 from sparring._operator.checks import checked_number
 from sparring._structure.checks import INTEGERS, integers_beside
@@ -29,7 +37,9 @@ def ctc_loss(
     to end. A target that cannot fit has the loss inf, or 0 with `zero_infinity`, and the gradient 0.
     """
     is_alone = isinstance(log_probs, Tensor) and log_probs.dim() == 2
-    scores = checked_scores("log_probs", log_probs.unsqueeze(1) if is_alone else log_probs, "frames, utterances, classes")
+    scores = checked_scores(
+        "log_probs", log_probs.unsqueeze(1) if is_alone else log_probs, "frames, utterances, classes"
+    )
     *transcripts, longest = checked_ctc(scores, targets, input_lengths, target_lengths)
     options = checked_blank(blank, scores.shape[2]), bool(fused_log_softmax), longest, checked_reduction(reduction)
     loss: Tensor = losses.ctc(scores, *transcripts, *options, bool(zero_infinity))
@@ -53,9 +63,14 @@ def forced_align(
     check_padded_targets(targets, items, _SIGNED)
     counts = [
         None if given is None else checked_counts(name, given, items, most, "log_probs", scores)[0]
-        for name, given, most in (("input_lengths", input_lengths, frames), ("target_lengths", target_lengths, targets.shape[1]))
+        for name, given, most in (
+            ("input_lengths", input_lengths, frames),
+            ("target_lengths", target_lengths, targets.shape[1]),
+        )
     ]
-    labels, taken = losses.best_labels(scores, integers_beside("targets", targets, "log_probs", scores), *counts, checked_blank(blank, classes))
+    labels, taken = losses.best_labels(
+        scores, integers_beside("targets", targets, "log_probs", scores), *counts, checked_blank(blank, classes)
+    )
     return labels.to(targets.dtype), taken
 
 
@@ -78,7 +93,9 @@ def rnnt_loss(
     scores = checked_scores("logits", logits, "utterances, frames, labels + 1, classes")
     items, frames, rows, classes = scores.shape
     if rows == 0:
-        raise ValueError(f"logits: expected [utterances, frames, labels + 1, classes], got the shape {tuple(scores.shape)}")
+        raise ValueError(
+            f"logits: expected [utterances, frames, labels + 1, classes], got the shape {tuple(scores.shape)}"
+        )
     check_padded_targets(targets, items)
     most = rows - 1 if rows <= targets.shape[1] else targets.shape[1]
     loss: Tensor = losses.transducer(

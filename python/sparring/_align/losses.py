@@ -91,7 +91,9 @@ class CtcLoss(_Loss):
     def _empty_saved(self) -> Tensor:
         frames, items, _ = self.scores.shape
         labels = torch.sym_min(torch.sym_min(self.targets.shape[-1], frames), self.longest_target)
-        return records.CTC.empty_saved(self.scores, items, labels + 1, frames, normalisers=frames if self.holds_logits else 0)
+        return records.CTC.empty_saved(
+            self.scores, items, labels + 1, frames, normalisers=frames if self.holds_logits else 0
+        )
 
     def _gradient(self, *arguments: Any) -> Any:
         return CtcGradient.dispatch(*arguments)
@@ -112,7 +114,9 @@ class TransducerLoss(_Loss):
 
     def _empty_saved(self) -> Tensor:
         items, frames, rows, _ = self.scores.shape
-        return records.GRID.empty_saved(self.scores, items, rows, frames + 1, normalisers=frames * rows if self.holds_logits else 0)
+        return records.GRID.empty_saved(
+            self.scores, items, rows, frames + 1, normalisers=frames * rows if self.holds_logits else 0
+        )
 
     def _gradient(self, *arguments: Any) -> Any:
         return TransducerGradient.dispatch(*arguments, self.clamp)

@@ -10,7 +10,9 @@ from sparring._align.loss_functions import ctc_loss, rnnt_loss
 class CTCLoss(torch.nn.Module):
     """`torch.nn.CTCLoss`, by `sparring.align.ctc_loss`."""
 
-    def __init__(self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False, *, fused_log_softmax: bool = False) -> None:
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False, *, fused_log_softmax: bool = False
+    ) -> None:
         super().__init__()
         checked_reduction(reduction)
         self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
@@ -18,13 +20,17 @@ class CTCLoss(torch.nn.Module):
 
     def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
         options = self.blank, self.reduction, self.zero_infinity
-        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options, fused_log_softmax=self.fused_log_softmax)
+        return ctc_loss(
+            log_probs, targets, input_lengths, target_lengths, *options, fused_log_softmax=self.fused_log_softmax
+        )
 
 
 class RNNTLoss(torch.nn.Module):
     """`torchaudio.transforms.RNNTLoss`, by `sparring.align.rnnt_loss`."""
 
-    def __init__(self, blank: int = -1, clamp: float = -1.0, reduction: str = "mean", fused_log_softmax: bool = True) -> None:
+    def __init__(
+        self, blank: int = -1, clamp: float = -1.0, reduction: str = "mean", fused_log_softmax: bool = True
+    ) -> None:
         super().__init__()
         checked_reduction(reduction)
         self.blank, self.clamp, self.reduction, self.fused_log_softmax = blank, clamp, reduction, fused_log_softmax

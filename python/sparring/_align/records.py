@@ -22,7 +22,9 @@ class Pattern(NamedTuple):
         dtype = compute_dtype(scores.dtype)
         strips = torch.sym_max((rows + _STRIP - 1) // _STRIP, 1)
         chunks = (columns + self.tail + self.skew * torch.sym_min(rows, _STRIP) + 2 * _CHUNK - 2) // _CHUNK
-        lines = 1 + strips * chunks * (self.choices * _STRIP * (2 if is_best else _CHUNK * dtype.itemsize) // _LINE_BYTES)
+        lines = 1 + strips * chunks * (
+            self.choices * _STRIP * (2 if is_best else _CHUNK * dtype.itemsize) // _LINE_BYTES
+        )
         if normalisers is not None:
             lines += 1 + strips + (2 * normalisers * dtype.itemsize + _LINE_BYTES - 1) // _LINE_BYTES
         return scores.new_empty((items, lines * (_LINE_BYTES // dtype.itemsize)), dtype=dtype)

@@ -58,7 +58,9 @@ def measure(family: str, case: Case, device: torch.device, peers: str, console: 
     def time_of(function: Function, can_be_captured: bool = True) -> float:
         run = workload.drive(function)
         on_host = case.host_time or device.type == "cpu" or not can_be_captured
-        return (time_on_host(run, device, waits=not can_be_captured) if on_host else time_graph_replays(run)) / workload.calls
+        return (
+            time_on_host(run, device, waits=not can_be_captured) if on_host else time_graph_replays(run)
+        ) / workload.calls
 
     result.microseconds = time_of(workload.ours)
     for peer, name, function in _peer_functions(workload, peers):

@@ -7,8 +7,8 @@ using namespace align;
 
 int64_t ctc_saved_size(const Utterances& utterances) { return LossModel(utterances, Recurrence::ctc).saved_size(); }
 
-void ctc_loss(const Context& context, const Utterances& utterances, Reduction reduction, bool zero_infinity, const View& loss,
-              const std::optional<View>& saved) {
+void ctc_loss(const Context& context, const Utterances& utterances, Reduction reduction, bool zero_infinity,
+              const View& loss, const std::optional<View>& saved) {
   LossModel model(utterances, Recurrence::ctc);
   const AnyMatrices out = model.loss("loss", loss, reduction);
   check_writable("loss", out);
@@ -17,7 +17,8 @@ void ctc_loss(const Context& context, const Utterances& utterances, Reduction re
     const Method& method = model.method;
     if (utterances.holds_logits) {
       with_compute_type(method.precision, [&]<class T>(T) {
-        kernels(call).run(call, model.over_classes({1, model.scores.rows, model.scores.batch}), NormaliseFrames<T>{model.transcripts, method.frames});
+        kernels(call).run(call, model.over_classes({1, model.scores.rows, model.scores.batch}),
+                          NormaliseFrames<T>{model.transcripts, method.frames});
       });
     }
     model.finish(call, Walk{method}, reduction, zero_infinity, out);
@@ -36,7 +37,8 @@ void ctc_loss_backward(const Context& context, const Utterances& utterances, Red
     const auto [items, rows, frames] = method.lattice.shape;
     const auto order = call.scratch<int32_t>({1, items, rows + method.lattice.strips()});
     const auto runs = call.scratch<ClassRun>({1, items, at_most(rows, out.columns)});
-    const auto flows = call.scratch(method.precision, {items, frames, method.lattice.lanes() + method.lattice.strips()}, 8);
+    const auto flows =
+        call.scratch(method.precision, {items, frames, method.lattice.lanes() + method.lattice.strips()}, 8);
     kernels(call).flow(call, {method, {}, {flows}});
     kernels(call).run(call, {{1, 1, items}, 1, static_cast<double>(rows * rows), rows, 4 * rows},
                       SortLabels{method.lattice, method.frames.labels, order, runs});
@@ -45,7 +47,9 @@ void ctc_loss_backward(const Context& context, const Utterances& utterances, Red
     work.span = at_least(work.span, 6 * runs.columns);
     work.cost += 8.0 * static_cast<double>(rows);
     with_compute_type(method.precision, [&]<class T>(T) {
-      kernels(call).run(call, work, CtcGradient<T>{method.lattice, method.frames, method.records, weights, flows.template as<const T>(), order, runs, out});
+      kernels(call).run(call, work,
+                        CtcGradient<T>{method.lattice, method.frames, method.records, weights,
+                                       flows.template as<const T>(), order, runs, out});
     });
   });
 }

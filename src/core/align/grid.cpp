@@ -7,7 +7,9 @@ namespace {
 
 using namespace align;
 
-int64_t saved_size_of(const GridModel& model) { return records_for(model.walk).item_bytes / size_of(model.walk.precision); }
+int64_t saved_size_of(const GridModel& model) {
+  return records_for(model.walk).item_bytes / size_of(model.walk.precision);
+}
 
 void find_totals(const Context& context, GridModel model, const View& total, const std::optional<View>& saved) {
   model.walk.total = model.per_item("total", total);
@@ -43,10 +45,12 @@ Work along_each_path(const Stacks& paths) {
 int64_t saved_size(const AlignmentGrid& grid) { return saved_size_of(GridModel(grid)); }
 int64_t saved_size(const LocalAlignment& alignment) { return saved_size_of(GridModel(alignment)); }
 
-void log_partition(const Context& context, const AlignmentGrid& grid, const View& total, const std::optional<View>& saved) {
+void log_partition(const Context& context, const AlignmentGrid& grid, const View& total,
+                   const std::optional<View>& saved) {
   find_totals(context, GridModel(grid), total, saved);
 }
-void log_partition(const Context& context, const LocalAlignment& alignment, const View& total, const std::optional<View>& saved) {
+void log_partition(const Context& context, const LocalAlignment& alignment, const View& total,
+                   const std::optional<View>& saved) {
   find_totals(context, GridModel(alignment), total, saved);
 }
 
@@ -60,11 +64,13 @@ void marginals(const Context& context, const LocalAlignment& alignment, const st
 }
 
 void hessian_product(const Context& context, const AlignmentGrid& grid, const GridParts& direction,
-                     const std::optional<View>& grad_total, const GridParts& changes, const std::optional<View>& slope) {
+                     const std::optional<View>& grad_total, const GridParts& changes,
+                     const std::optional<View>& slope) {
   find_changes(context, GridModel(grid), direction, grad_total, changes, slope);
 }
 void hessian_product(const Context& context, const LocalAlignment& alignment, const LocalParts& direction,
-                     const std::optional<View>& grad_total, const LocalParts& changes, const std::optional<View>& slope) {
+                     const std::optional<View>& grad_total, const LocalParts& changes,
+                     const std::optional<View>& slope) {
   find_changes(context, GridModel(alignment), direction, grad_total, changes, slope);
 }
 
@@ -87,7 +93,8 @@ void viterbi(const Context& context, const AlignmentGrid& grid, const View& scor
 void sample_paths(const Context& context, const AlignmentGrid& grid, const View& seeds, const View& paths) {
   GridModel model(grid);
   model.use(ValueKind::sum);
-  const auto keys = model.arguments.input("seeds", seeds, {1, 1, model.shape().batch}, {DType::int64}).as<const int64_t>();
+  const auto keys =
+      model.arguments.input("seeds", seeds, {1, 1, model.shape().batch}, {DType::int64}).as<const int64_t>();
   const Stacks drawn = paths_of(model, paths);
   check_row_major("paths", paths);
   model.run(context, "sample_paths", [&](const Call& call) {
@@ -95,7 +102,8 @@ void sample_paths(const Context& context, const AlignmentGrid& grid, const View&
     model.walk.records = records;
     kernels(call).walk(call, model.walk);
     call.fill({Layout::row_major({1, 1, drawn.count() * drawn.layers}), drawn.data, drawn.dtype}, 0);
-    kernels(call).run(call, along_each_path(drawn), DrawPaths{model.walk.lattice, model.walk.precision, records, keys, drawn});
+    kernels(call).run(call, along_each_path(drawn),
+                      DrawPaths{model.walk.lattice, model.walk.precision, records, keys, drawn});
   });
 }
 
@@ -103,14 +111,18 @@ void path_scores(const Context& context, const AlignmentGrid& grid, const View& 
   const GridModel model(grid);
   ScorePaths body{model.walk.lattice, {}, paths_of(model, paths), {}};
   std::copy_n(model.walk.planes, kMostPlanes, body.planes);
-  body.scores = model.arguments.output("scores", scores, {1, body.paths.batch, body.paths.layers}, {model.walk.precision});
-  model.run(context, "path_scores", [&](const Call& call) { kernels(call).run(call, along_each_path(body.paths), body); });
+  body.scores =
+      model.arguments.output("scores", scores, {1, body.paths.batch, body.paths.layers}, {model.walk.precision});
+  model.run(context, "path_scores",
+            [&](const Call& call) { kernels(call).run(call, along_each_path(body.paths), body); });
 }
 
-void path_counts(const Context& context, const AlignmentGrid& grid, const View& paths, const View& weights, const GridParts& counts) {
+void path_counts(const Context& context, const AlignmentGrid& grid, const View& paths, const View& weights,
+                 const GridParts& counts) {
   const GridModel model(grid);
   CountCells body{paths_of(model, paths), {}, {}};
-  body.weights = model.arguments.input("weights", weights, {1, body.paths.batch, body.paths.layers}, {model.walk.precision});
+  body.weights =
+      model.arguments.input("weights", weights, {1, body.paths.batch, body.paths.layers}, {model.walk.precision});
   std::ranges::copy(model.flow({}, counts).out, body.counts);
   model.run(context, "path_counts", [&](const Call& call) { kernels(call).run(call, {model.shape()}, body); });
 }

@@ -16,7 +16,8 @@ struct MarkBadItems {
   SPARRING_INLINE void operator()(const Team& team, int64_t /*matrix*/, int64_t /*row*/, int64_t item) const {
     if (!lattice.extent(item).is_bad) return;
     for (int64_t row = 0; row < gradient.rows; ++row) {
-      for (int64_t column = team.rank; column < gradient.columns; column += team.size) write(gradient, item, row, column, kNaN<double>);
+      for (int64_t column = team.rank; column < gradient.columns; column += team.size)
+        write(gradient, item, row, column, kNaN<double>);
     }
   }
 };
@@ -57,8 +58,9 @@ struct DrawPaths {
       const int lane = row % kStrip, step = column + lane + extent.lead();
       const auto takes_second = [&](int choice) {
         const int place = (step % kChunk * 2 + choice) * kStrip + lane;
-        const double share = precision == DType::float64 ? records.chunk<double>(item, row / kStrip, step / kChunk)[place]
-                                                         : records.chunk<float>(item, row / kStrip, step / kChunk)[place];
+        const double share = precision == DType::float64
+                                 ? records.chunk<double>(item, row / kStrip, step / kChunk)[place]
+                                 : records.chunk<float>(item, row / kStrip, step / kChunk)[place];
         const bool takes_lower = stream.uniform(2 * (int64_t{row} + column) + choice) < std::abs(share);
         return takes_lower != (reinterpret_bits<int64_t>(share) < 0);
       };
@@ -87,7 +89,8 @@ struct ScorePaths {
     const Extent extent = lattice.extent(item);
     const auto path = paths.layer(index).as<const uint8_t>();
     double sum = extent.is_bad ? kNaN<double> : 0;
-    for (int row = extent.rows.end - 1, column = extent.columns.end - 1; row >= 0 && column >= 0 && path(item, row, column) != 0;) {
+    for (int row = extent.rows.end - 1, column = extent.columns.end - 1;
+         row >= 0 && column >= 0 && path(item, row, column) != 0;) {
       const int move = move_into(path, item, row, column);
       sum += read(planes[0].cells, item, row, column);
       if (move == 0) break;

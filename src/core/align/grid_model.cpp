@@ -4,25 +4,30 @@
 
 namespace sparring::align {
 
-GridModel::GridModel(Recurrence recurrence, const char* name, const View& scores, const std::optional<View>& lengths, double temperature)
+GridModel::GridModel(Recurrence recurrence, const char* name, const View& scores, const std::optional<View>& lengths,
+                     double temperature)
     : arguments{scores.device} {
   check_scores(name, scores, 3);
   if (!(temperature >= 0 && temperature < kInfinity<double>))
     reject("temperature", "a finite number of 0 or more", std::to_string(temperature));
   const AnyMatrices cells = walk.planes[0].cells = matrices_of(name, scores);
-  walk.lattice = {recurrence, cells.shape(), arguments.input("lengths", lengths, {1, cells.batch, 2}, {DType::int64}).as<const int64_t>()};
+  walk.lattice = {recurrence, cells.shape(),
+                  arguments.input("lengths", lengths, {1, cells.batch, 2}, {DType::int64}).as<const int64_t>()};
   walk.kind = temperature > 0 ? ValueKind::sum : ValueKind::best;
   walk.precision = compute_dtype(cells.dtype);
   walk.scale = temperature > 0 ? 1 / temperature : 1;
   if (!lengths || scores.device.kind != Device::Kind::cpu) return;
   for (int64_t item = 0; item < cells.batch; ++item) {
     if (!walk.lattice.extent(item).is_bad) continue;
-    reject("lengths", "0 to " + std::to_string(cells.rows) + " rows and 0 to " + std::to_string(cells.columns) + " columns",
-           std::to_string(walk.lattice.lengths(0, item, 0)) + " and " + std::to_string(walk.lattice.lengths(0, item, 1)));
+    reject(
+        "lengths",
+        "0 to " + std::to_string(cells.rows) + " rows and 0 to " + std::to_string(cells.columns) + " columns",
+        std::to_string(walk.lattice.lengths(0, item, 0)) + " and " + std::to_string(walk.lattice.lengths(0, item, 1)));
   }
 }
 
-GridModel::GridModel(const AlignmentGrid& grid) : GridModel(Recurrence::grid, "scores", grid.scores, grid.lengths, grid.temperature) {
+GridModel::GridModel(const AlignmentGrid& grid)
+    : GridModel(Recurrence::grid, "scores", grid.scores, grid.lengths, grid.temperature) {
   walk.planes[1] = {part("down", 1, grid.down.scores), grid.down.score};
   walk.planes[2] = {part("right", 2, grid.right.scores), grid.right.score};
   walk.planes[3] = {part("diagonal", 3, grid.diagonal.scores), grid.diagonal.score};
@@ -50,7 +55,8 @@ void GridModel::use(ValueKind kind) {
 
 void GridModel::set_direction(Parts direction) {
   use(ValueKind::tangent);
-  for (int plane = 0; plane < std::ssize(direction); ++plane) walk.planes[kMostPlanes + plane].cells = part("direction", plane, direction[plane]);
+  for (int plane = 0; plane < std::ssize(direction); ++plane)
+    walk.planes[kMostPlanes + plane].cells = part("direction", plane, direction[plane]);
 }
 
 Flow GridModel::flow(const std::optional<View>& grad, Parts gradients) const {
@@ -76,7 +82,8 @@ void GridModel::send_back(const Call& call, Flow flow) const {
   const Lattice& lattice = walk.lattice;
   const Shape items{1, 1, shape().batch};
   // A CPU passes over the chunks that the best path misses.
-  const bool leaves_gaps = lattice.lengths || lattice.band < kLongestSide || (flow.kind == ValueKind::best && call.device.kind == Device::Kind::cpu);
+  const bool leaves_gaps = lattice.lengths || lattice.band < kLongestSide ||
+                           (flow.kind == ValueKind::best && call.device.kind == Device::Kind::cpu);
   for (int plane = 0; plane < (is_local() ? 1 : kMostPlanes); ++plane) {
     const AnyMatrices& out = flow.out[plane];
     if (leaves_gaps || plane > 0) call.fill(out, 0);

@@ -40,7 +40,8 @@ class GridModel {
   Walk walk;
 
  private:
-  GridModel(Recurrence recurrence, const char* name, const View& scores, const std::optional<View>& lengths, double temperature);
+  GridModel(Recurrence recurrence, const char* name, const View& scores, const std::optional<View>& lengths,
+            double temperature);
 
   [[nodiscard]] bool is_local() const { return walk.lattice.recurrence == Recurrence::local; }
   [[nodiscard]] DType dtype() const { return walk.planes[0].cells.dtype; }

@@ -75,7 +75,9 @@ struct Lattice {
   Matrices<const int64_t> lengths{};  // [0, item, rows or columns]
   int band = kLongestSide;
 
-  [[nodiscard]] SPARRING_INLINE int strips() const { return static_cast<int>(at_least(ceil_div(shape.rows, kStrip), 1)); }
+  [[nodiscard]] SPARRING_INLINE int strips() const {
+    return static_cast<int>(at_least(ceil_div(shape.rows, kStrip), 1));
+  }
   [[nodiscard]] SPARRING_INLINE int lanes() const { return strips() * kStrip; }
   // The most that a strip can have.
   [[nodiscard]] SPARRING_INLINE int chunks() const {
@@ -145,7 +147,8 @@ struct Records {
   }
   template <class Word>
   [[nodiscard]] SPARRING_INLINE Word* chunk(int64_t item, int strip, int index) const {
-    return reinterpret_cast<Word*>(data + item * item_bytes + kHeaderBytes + (int64_t{strip} * chunks + index) * chunk_bytes);
+    return reinterpret_cast<Word*>(data + item * item_bytes + kHeaderBytes +
+                                   (int64_t{strip} * chunks + index) * chunk_bytes);
   }
 };
 

@@ -25,7 +25,8 @@ struct NormaliseFrames {
 
 // Writes the gradient of the classes that no flow takes.
 template <class T, class Team>
-SPARRING_INLINE void write_untaken(const Team& team, const ClassRow& scores, const Softmax<T>& softmax, const ClassRow& target) {
+SPARRING_INLINE void write_untaken(const Team& team, const ClassRow& scores, const Softmax<T>& softmax,
+                                   const ClassRow& target) {
   softmax.flow == 0 ? fill_row(team, target, T{}) : write_softmax(team, scores, softmax, target);
 }
 
@@ -79,7 +80,9 @@ struct CtcGradient {
         for (int n = 0; n < kRuns; ++n) logits[n] = static_cast<T>(scores.at<Element>(at_least(some[n].label, 0)));
         SPARRING_UNROLL
         for (int n = 0; n < kRuns; ++n) {
-          if (some[n].label >= 0) target.at<Element>(some[n].label) = static_cast<Element>(softmax.template gradient<ScalarMath<T>>(logits[n], taken[n]));
+          if (some[n].label >= 0)
+            target.at<Element>(some[n].label) =
+                static_cast<Element>(softmax.template gradient<ScalarMath<T>>(logits[n], taken[n]));
         }
       });
     }
@@ -150,12 +153,17 @@ struct TransducerGradient : TransducerGrid<T> {
     const int64_t rows = grid.lengths(0, item, 0), frames = grid.lengths(0, item, 1) - 1;
     if (row >= rows || frame >= frames) return fill_row(team, target, rows < 0 ? kNaN<T> : T{});
 
-    const T by_blank = grid.right(item, row, frame + 1), by_label = row + 1 < rows ? grid.down(item, row + 1, frame) : 0;
+    const T by_blank = grid.right(item, row, frame + 1),
+            by_label = row + 1 < rows ? grid.down(item, row + 1, frame) : 0;
     const int label = grid.labels(0, item, row);
-    const Softmax<T> softmax{grid.normalisers ? normaliser_at<T>(grid.normalisers, item, frame * grid.scores.rows + row) : Normaliser<T>{},
-                             grid.normalisers ? by_blank + by_label : 0, limit, weights.of<T>(item)};
-    const auto gradient_of = [&](int taken, T flow) { return softmax.template gradient<ScalarMath<T>>(scores.load<T>(taken), flow); };
-    const T to_blank = gradient_of(grid.blank, label == grid.blank ? by_blank + by_label : by_blank), to_label = gradient_of(label, by_label);
+    const Softmax<T> softmax{
+        grid.normalisers ? normaliser_at<T>(grid.normalisers, item, frame * grid.scores.rows + row) : Normaliser<T>{},
+        grid.normalisers ? by_blank + by_label : 0, limit, weights.of<T>(item)};
+    const auto gradient_of = [&](int taken, T flow) {
+      return softmax.template gradient<ScalarMath<T>>(scores.load<T>(taken), flow);
+    };
+    const T to_blank = gradient_of(grid.blank, label == grid.blank ? by_blank + by_label : by_blank),
+            to_label = gradient_of(label, by_label);
     write_untaken(team, scores, softmax, target);
     if (team.rank != 0) return;
     target.store(label, to_label);

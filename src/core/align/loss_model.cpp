@@ -37,10 +37,17 @@ LossModel::LossModel(const Utterances& utterances, Recurrence recurrence)
   transcripts = {integers("targets", utterances.targets, {1, is_joined ? 1 : items, stored}),
                  integers("input_lengths", utterances.input_lengths, {1, 1, items}),
                  integers("target_lengths", utterances.target_lengths, {1, 1, items}),
-                 items, frames, scores.columns, is_ctc ? stored : at_most(stored, scores.rows - 1),
-                 static_cast<int>(utterances.blank), is_joined, is_ctc};
-  const int64_t labels = is_ctc ? std::min({stored, frames, utterances.longest_target.value_or(stored)}) : scores.rows - 1;
-  method = {{recurrence, {items, labels + 1, is_ctc ? frames : frames + 1}}, ValueKind::sum, compute_dtype(scores.dtype)};
+                 items,
+                 frames,
+                 scores.columns,
+                 is_ctc ? stored : at_most(stored, scores.rows - 1),
+                 static_cast<int>(utterances.blank),
+                 is_joined,
+                 is_ctc};
+  const int64_t labels =
+      is_ctc ? std::min({stored, frames, utterances.longest_target.value_or(stored)}) : scores.rows - 1;
+  method = {
+      {recurrence, {items, labels + 1, is_ctc ? frames : frames + 1}}, ValueKind::sum, compute_dtype(scores.dtype)};
   method.frames = {.scores = scores, .blank = transcripts.blank};
   if (arguments.device.kind == Device::Kind::cpu) check_values();
 }
@@ -53,9 +60,11 @@ void LossModel::check_values() const {
     for (int64_t position = 0; position < count; ++position) {
       const int64_t label = transcripts.label(item, offset + position);
       if (transcripts.is_label(label)) continue;
-      reject("targets", "labels from 0 to " + std::to_string(transcripts.classes - 1) +
-                 (transcripts.is_ctc ? " other than the blank, " + std::to_string(transcripts.blank) : ""),
-             std::to_string(label) + " at position " + std::to_string(position) + " of utterance " + std::to_string(item));
+      reject(
+          "targets",
+          "labels from 0 to " + std::to_string(transcripts.classes - 1) +
+              (transcripts.is_ctc ? " other than the blank, " + std::to_string(transcripts.blank) : ""),
+          std::to_string(label) + " at position " + std::to_string(position) + " of utterance " + std::to_string(item));
     }
     if (transcripts.is_joined) offset += count;
   }
@@ -64,19 +73,26 @@ void LossModel::check_values() const {
 int64_t LossModel::normaliser_rows() const { return holds_logits_ ? scores.layers * scores.rows : 0; }
 
 int64_t LossModel::note_bytes() const {
-  return kLine + 4 * int64_t{method.lattice.lanes()} + round_up(2 * normaliser_rows() * size_of(method.precision), kLine);
+  return kLine + 4 * int64_t{method.lattice.lanes()} +
+         round_up(2 * normaliser_rows() * size_of(method.precision), kLine);
 }
 
 void LossModel::place_notes(char* first, int64_t item_bytes) {
   const int64_t items = transcripts.items, lanes = method.lattice.lanes();
   if (items == 0) return;
-  method.lattice.lengths = lengths_ = {Layout::row_major({1, items, 2}, item_bytes / 8), reinterpret_cast<int64_t*>(first)};
-  method.frames.labels = labels_ = {Layout::row_major({1, items, lanes}, item_bytes / 4), reinterpret_cast<int32_t*>(first + kLine)};
+  method.lattice.lengths =
+      lengths_ = {Layout::row_major({1, items, 2}, item_bytes / 8), reinterpret_cast<int64_t*>(first)};
+  method.frames.labels =
+      labels_ = {Layout::row_major({1, items, lanes}, item_bytes / 4), reinterpret_cast<int32_t*>(first + kLine)};
   if (!holds_logits_) return;
-  method.frames.normalisers = {{{items, normaliser_rows(), 2}, item_bytes / size_of(method.precision), 2, 1}, first + kLine + 4 * lanes, method.precision};
+  method.frames.normalisers = {{{items, normaliser_rows(), 2}, item_bytes / size_of(method.precision), 2, 1},
+                               first + kLine + 4 * lanes,
+                               method.precision};
 }
 
-int64_t LossModel::saved_size() const { return (records_for(method).item_bytes + note_bytes()) / size_of(method.precision); }
+int64_t LossModel::saved_size() const {
+  return (records_for(method).item_bytes + note_bytes()) / size_of(method.precision);
+}
 
 void LossModel::use_saved(const std::optional<View>& saved) {
   const Records& records = method.records = saved_records(arguments, saved, method, note_bytes());
@@ -102,11 +118,13 @@ std::shared_ptr<void> LossModel::read_targets(const Call& call) {
   return notes;
 }
 
-void LossModel::finish(const Call& call, Walk walk, Reduction reduction, bool zeroes_infinity, const AnyMatrices& out) const {
+void LossModel::finish(const Call& call, Walk walk, Reduction reduction, bool zeroes_infinity,
+                       const AnyMatrices& out) const {
   const auto totals = call.scratch(method.precision, {1, 1, transcripts.items});
   walk.total = totals;
   if (transcripts.items > 0) kernels(call).walk(call, walk);
-  kernels(call).run(call, {{1, 1, 1}, 6 * transcripts.items}, ReduceLosses{transcripts, reduction, zeroes_infinity, totals, out});
+  kernels(call).run(call, {{1, 1, 1}, 6 * transcripts.items},
+                    ReduceLosses{transcripts, reduction, zeroes_infinity, totals, out});
 }
 
 Work LossModel::over_classes(Shape rows) const {

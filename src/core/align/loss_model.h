@@ -22,7 +22,8 @@ class LossModel {
   template <class Work>
   void resume(const Context& context, const char* operation, const Work& work) const {
     const Call call(context, arguments.device, operation);
-    call.describe_problem("", scores.dtype, {transcripts.items, transcripts.frames, transcripts.classes, method.lattice.shape.rows - 1});
+    call.describe_problem("", scores.dtype,
+                          {transcripts.items, transcripts.frames, transcripts.classes, method.lattice.shape.rows - 1});
     work(call);
   }
   // The same, but it reads the targets first.

@@ -27,11 +27,10 @@ struct TransducerMoves;
 template <class T>
 struct TransducerGradient;
 
-using AlignRunners =
-    Runners<MarkBadItems, SumGaps, DrawPaths, ScorePaths, CountCells, FindOffsets, ReadTargets, SortLabels,
-            ReduceLosses, ScoreFrames, NormaliseFrames<float>, NormaliseFrames<double>, CtcGradient<float>,
-            CtcGradient<double>, TransducerMoves<float>, TransducerMoves<double>, TransducerGradient<float>,
-            TransducerGradient<double>>;
+using AlignRunners = Runners<MarkBadItems, SumGaps, DrawPaths, ScorePaths, CountCells, FindOffsets, ReadTargets,
+                             SortLabels, ReduceLosses, ScoreFrames, NormaliseFrames<float>, NormaliseFrames<double>,
+                             CtcGradient<float>, CtcGradient<double>, TransducerMoves<float>, TransducerMoves<double>,
+                             TransducerGradient<float>, TransducerGradient<double>>;
 
 }  // namespace align
 

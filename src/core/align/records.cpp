@@ -4,8 +4,10 @@ namespace sparring::align {
 
 Records records_for(const Method& method) {
   const Lattice& lattice = method.lattice;
-  const int chunk_bytes = Records::bytes_of_chunk(lattice.recurrence, method.kind, static_cast<int>(size_of(method.precision)));
-  return {nullptr, Records::kHeaderBytes + int64_t{lattice.strips()} * lattice.chunks() * chunk_bytes, lattice.chunks(), chunk_bytes};
+  const int chunk_bytes =
+      Records::bytes_of_chunk(lattice.recurrence, method.kind, static_cast<int>(size_of(method.precision)));
+  return {nullptr, Records::kHeaderBytes + int64_t{lattice.strips()} * lattice.chunks() * chunk_bytes, lattice.chunks(),
+          chunk_bytes};
 }
 
 Held<Records> scratch_records(const Call& call, const Method& method) {
@@ -15,14 +17,17 @@ Held<Records> scratch_records(const Call& call, const Method& method) {
   return {records, memory};
 }
 
-Records saved_records(const Arguments& arguments, const std::optional<View>& saved, const Method& method, int64_t further_bytes) {
+Records saved_records(const Arguments& arguments, const std::optional<View>& saved, const Method& method,
+                      int64_t further_bytes) {
   if (!saved) return {};
   Records records = records_for(method);
   const int64_t scalar_bytes = size_of(method.precision), items = method.lattice.shape.batch;
-  const AnyMatrices rows = arguments.output("saved", saved, {1, items, (records.item_bytes + further_bytes) / scalar_bytes}, {method.precision});
+  const AnyMatrices rows = arguments.output(
+      "saved", saved, {1, items, (records.item_bytes + further_bytes) / scalar_bytes}, {method.precision});
   records.data = static_cast<char*>(rows.data);
   records.item_bytes = (items > 1 ? rows.row_stride : rows.columns) * scalar_bytes;
-  if (items > 0 && (rows.column_stride != 1 || records.item_bytes % 16 != 0 || reinterpret_cast<uintptr_t>(rows.data) % 16 != 0))
+  if (items > 0 &&
+      (rows.column_stride != 1 || records.item_bytes % 16 != 0 || reinterpret_cast<uintptr_t>(rows.data) % 16 != 0))
     reject("saved", "rows without gaps that start at multiples of 16 bytes", "others");
   return records;
 }

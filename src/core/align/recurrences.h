@@ -67,9 +67,11 @@ class GridFlow {
 
   GridFlow() = default;
   template <class ByRow>
-  SPARRING_INLINE GridFlow(const Flow& /*flow*/, int64_t /*item*/, const ByRow& /*by_row*/, const Amount& seed) : own_(seed) {}
+  SPARRING_INLINE GridFlow(const Flow& /*flow*/, int64_t /*item*/, const ByRow& /*by_row*/, const Amount& seed)
+      : own_(seed) {}
 
-  SPARRING_INLINE Message retreat(const RecordOf<Value>* records, MaskOf<typename Value::V> /*is_in_tail*/, Amount (&flows)[Planes]) {
+  SPARRING_INLINE Message retreat(const RecordOf<Value>* records, MaskOf<typename Value::V> /*is_in_tail*/,
+                                  Amount (&flows)[Planes]) {
     const auto [from_left, down] = split<Value>(own_, records[1]);
     const auto [diagonal, right] = split<Value>(from_left, records[0]);
     flows[0] = own_;
@@ -117,7 +119,8 @@ class LocalCell {
   [[nodiscard]] SPARRING_INLINE Message message() const { return sent_; }
   [[nodiscard]] SPARRING_INLINE Value total() const { return sent_.total; }
 
-  SPARRING_INLINE void advance(const Value (&scores)[1], const Message& received, MaskOf<V> is_in_tail, RecordOf<Value>* records) {
+  SPARRING_INLINE void advance(const Value (&scores)[1], const Message& received, MaskOf<V> is_in_tail,
+                               RecordOf<Value>* records) {
     across_ = normalised(choose(match_ * open_, across_ * extend_, records[0]));
     match_ = normalised(choose(Value::one(), corner_, records[1]) * scores[0]);
     const Value in_row = choose(match_, across_, records[2]);
@@ -162,7 +165,9 @@ class LocalFlow {
     return received;
   }
   SPARRING_INLINE void accept(const Message& flow) { sent_ = {flow.gap, flow.reach, sent_.total + flow.total}; }
-  [[nodiscard]] SPARRING_INLINE V held() const { return value_of(match_ + across_ + corner_ + sent_.gap + sent_.reach + sent_.total); }
+  [[nodiscard]] SPARRING_INLINE V held() const {
+    return value_of(match_ + across_ + corner_ + sent_.gap + sent_.reach + sent_.total);
+  }
 
   // The flow through the row's opened (0) or extended (1) gaps so far.
   [[nodiscard]] SPARRING_INLINE V gaps(int which) const { return gaps_[which]; }
@@ -199,7 +204,8 @@ class CtcCell {
   [[nodiscard]] SPARRING_INLINE Message message() const { return label_; }
   [[nodiscard]] SPARRING_INLINE Value total() const { return blank_; }
 
-  SPARRING_INLINE void advance(const Value (&scores)[2], const Message& received, MaskOf<V> /*is_in_tail*/, RecordOf<Value>* records) {
+  SPARRING_INLINE void advance(const Value (&scores)[2], const Message& received, MaskOf<V> /*is_in_tail*/,
+                               RecordOf<Value>* records) {
     const Value entering = choose(blank_, received, records[0]);
     label_ = normalised(choose(label_, either<V>(is_direct_, entering, blank_), records[1]) * scores[0]);
     blank_ = normalised(entering * scores[1]);
@@ -255,7 +261,9 @@ SPARRING_INLINE typename Cell::Message first_message(bool is_start) {
 template <template <class> class Math, class Problem, class Visit>
 void with_recurrence(const Problem& problem, const Visit& visit) {
   constexpr bool kIsWalk = std::is_same_v<Problem, Walk>;
-  const auto visit_one = [&]<class Cell, class Twin>() { visit(std::type_identity<std::conditional_t<kIsWalk, Cell, Twin>>{}); };
+  const auto visit_one = [&]<class Cell, class Twin>() {
+    visit(std::type_identity<std::conditional_t<kIsWalk, Cell, Twin>>{});
+  };
   const auto with_value = [&]<class Value>() {
     if constexpr (Value::kKind != ValueKind::entropy) {
       if (problem.lattice.recurrence == Recurrence::local)

@@ -8,7 +8,8 @@
 namespace sparring::align {
 
 SPARRING_INLINE int64_t integer_at(const AnyMatrices& source, int64_t row, int64_t column) {
-  return source.dtype == DType::int64 ? source.as<const int64_t>()(0, row, column) : source.as<const int32_t>()(0, row, column);
+  return source.dtype == DType::int64 ? source.as<const int64_t>()(0, row, column)
+                                      : source.as<const int32_t>()(0, row, column);
 }
 
 struct Transcripts {
@@ -19,10 +20,18 @@ struct Transcripts {
   int blank;
   bool is_joined, is_ctc;
 
-  [[nodiscard]] SPARRING_INLINE int64_t frames_of(int64_t item) const { return input_lengths ? integer_at(input_lengths, 0, item) : frames; }
-  [[nodiscard]] SPARRING_INLINE int64_t labels_of(int64_t item) const { return target_lengths ? integer_at(target_lengths, 0, item) : most_labels; }
-  [[nodiscard]] SPARRING_INLINE int64_t label(int64_t item, int64_t position) const { return integer_at(targets, is_joined ? 0 : item, position); }
-  [[nodiscard]] SPARRING_INLINE bool is_label(int64_t number) const { return number >= 0 && number < classes && !(is_ctc && number == blank); }
+  [[nodiscard]] SPARRING_INLINE int64_t frames_of(int64_t item) const {
+    return input_lengths ? integer_at(input_lengths, 0, item) : frames;
+  }
+  [[nodiscard]] SPARRING_INLINE int64_t labels_of(int64_t item) const {
+    return target_lengths ? integer_at(target_lengths, 0, item) : most_labels;
+  }
+  [[nodiscard]] SPARRING_INLINE int64_t label(int64_t item, int64_t position) const {
+    return integer_at(targets, is_joined ? 0 : item, position);
+  }
+  [[nodiscard]] SPARRING_INLINE bool is_label(int64_t number) const {
+    return number >= 0 && number < classes && !(is_ctc && number == blank);
+  }
 
   // What the reduction divides an item's loss by.
   [[nodiscard]] SPARRING_INLINE int64_t divisor(Reduction reduction, int64_t item) const {
@@ -57,7 +66,8 @@ struct ReadTargets {
   SPARRING_INLINE void operator()(const Team& team, int64_t /*matrix*/, int64_t /*row*/, int64_t item) const {
     const int64_t frames = transcripts.frames_of(item), count = transcripts.labels_of(item);
     const int64_t offset = offsets != nullptr ? offsets[item] : 0;
-    const bool has_lengths = frames >= 0 && frames <= transcripts.frames && count >= 0 && count <= transcripts.most_labels - offset;
+    const bool has_lengths =
+        frames >= 0 && frames <= transcripts.frames && count >= 0 && count <= transcripts.most_labels - offset;
     const int64_t given = has_lengths ? count : 0;
     int is_good = has_lengths;
     for (int64_t position = team.rank; position < at_least(given, labels.columns); position += team.size) {
@@ -105,7 +115,8 @@ struct SortLabels {
       order(0, item, lower + earlier) = position;
       repeats[lower + earlier] = earlier == 0 ? equal : 0;
     }
-    for (int strip = crew.index; strip < extent.strips(); strip += crew.count) order(0, item, count + strip) = lattice.lanes() + strip;
+    for (int strip = crew.index; strip < extent.strips(); strip += crew.count)
+      order(0, item, count + strip) = lattice.lanes() + strip;
     for (int64_t row = crew.index; row < runs.columns; row += crew.count) runs(0, item, row) = {-1, 0, 0, 0};
     crew.meet();
     for (int place = crew.index; place < extent.rows.end; place += crew.count) {
@@ -113,7 +124,8 @@ struct SortLabels {
       int distinct = 0;
       for (int other = 0; other < place; ++other) distinct += repeats[other] != 0;
       const int first = order(0, item, place);
-      runs(0, item, distinct) = {own[at_most(first, count)], first, place + 1, place + (place < count ? repeats[place] : extent.strips())};
+      runs(0, item, distinct) = {own[at_most(first, count)], first, place + 1,
+                                 place + (place < count ? repeats[place] : extent.strips())};
     }
   }
 };
@@ -147,7 +159,8 @@ struct Weights {
 
   template <class T>
   [[nodiscard]] SPARRING_INLINE T of(int64_t item) const {
-    return grad.as<const T>()(0, 0, reduction == Reduction::none ? item : 0) / static_cast<T>(transcripts.divisor(reduction, item));
+    return grad.as<const T>()(0, 0, reduction == Reduction::none ? item : 0) /
+           static_cast<T>(transcripts.divisor(reduction, item));
   }
 };
 

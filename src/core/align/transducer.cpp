@@ -12,7 +12,8 @@ void with_grid(const Call& call, const LossModel& model, const Visit& work) {
   const Method& method = model.method;
   with_compute_type(method.precision, [&]<class T>(T) {
     const auto down = call.scratch<T>(method.lattice.shape), right = call.scratch<T>(method.lattice.shape);
-    work(TransducerGrid<T>{method.lattice.lengths, model.scores, method.frames.normalisers, method.frames.labels, method.frames.blank, down, right},
+    work(TransducerGrid<T>{method.lattice.lengths, model.scores, method.frames.normalisers, method.frames.labels,
+                           method.frames.blank, down, right},
          model.over_classes({model.scores.batch, model.scores.layers, model.scores.rows}));
   });
 }
@@ -21,7 +22,8 @@ void with_grid(const Call& call, const LossModel& model, const Visit& work) {
 
 int64_t rnnt_saved_size(const Utterances& utterances) { return LossModel(utterances, Recurrence::grid).saved_size(); }
 
-void rnnt_loss(const Context& context, const Utterances& utterances, Reduction reduction, const View& loss, const std::optional<View>& saved) {
+void rnnt_loss(const Context& context, const Utterances& utterances, Reduction reduction, const View& loss,
+               const std::optional<View>& saved) {
   LossModel model(utterances, Recurrence::grid);
   const AnyMatrices out = model.loss("loss", loss, reduction);
   check_writable("loss", out);
@@ -29,7 +31,8 @@ void rnnt_loss(const Context& context, const Utterances& utterances, Reduction r
   model.run(context, "rnnt_loss", [&](const Call& call) {
     with_grid(call, model, [&]<class T>(const TransducerGrid<T>& grid, const Work& rows) {
       kernels(call).run(call, utterances.holds_logits ? rows : Work{rows.items}, TransducerMoves<T>{grid});
-      model.finish(call, {model.method, {{}, {grid.down}, {grid.right}, {{}, -kInfinity<double>}}}, reduction, false, out);
+      model.finish(call, {model.method, {{}, {grid.down}, {grid.right}, {{}, -kInfinity<double>}}}, reduction, false,
+                   out);
     });
   });
 }
@@ -39,7 +42,8 @@ void rnnt_loss_backward(const Context& context, const Utterances& utterances, Re
   LossModel model(utterances, Recurrence::grid);
   const Weights weights{model.transcripts, reduction, model.loss("grad_loss", grad_loss, reduction)};
   const Stacks out = stacks_of(model.arguments, "gradient", gradient, model.scores.shape(), model.scores.dtype);
-  if (out.layers != model.scores.layers) reject("gradient", std::to_string(model.scores.layers) + " frames", std::to_string(out.layers));
+  if (out.layers != model.scores.layers)
+    reject("gradient", std::to_string(model.scores.layers) + " frames", std::to_string(out.layers));
   model.use_saved(saved);
   if (out.count() * out.layers == 0) return;
   check_writable("gradient", out);
@@ -47,7 +51,8 @@ void rnnt_loss_backward(const Context& context, const Utterances& utterances, Re
   model.resume(context, "rnnt_loss_backward", [&](const Call& call) {
     with_grid(call, model, [&]<class T>(const TransducerGrid<T>& grid, const Work& rows) {
       kernels(call).flow(call, {model.method, {}, {{}, grid.down, grid.right}});
-      kernels(call).run(call, rows, TransducerGradient<T>{grid, weights, clamp > 0 ? static_cast<T>(clamp) : kInfinity<T>, out});
+      kernels(call).run(call, rows,
+                        TransducerGradient<T>{grid, weights, clamp > 0 ? static_cast<T>(clamp) : kInfinity<T>, out});
     });
   });
 }

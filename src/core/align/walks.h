@@ -38,10 +38,12 @@ SPARRING_INLINE To cast(From x) {
 
 // One element of any float dtype.
 SPARRING_INLINE double read(const AnyMatrices& source, int64_t matrix, int64_t row, int64_t column) {
-  return source.dtype == DType::float64 ? source.load<double>(matrix, row, column) : source.load<float>(matrix, row, column);
+  return source.dtype == DType::float64 ? source.load<double>(matrix, row, column)
+                                        : source.load<float>(matrix, row, column);
 }
 SPARRING_INLINE void write(const AnyMatrices& target, int64_t matrix, int64_t row, int64_t column, double x) {
-  target.dtype == DType::float64 ? target.store(matrix, row, column, x) : target.store(matrix, row, column, static_cast<float>(x));
+  target.dtype == DType::float64 ? target.store(matrix, row, column, x)
+                                 : target.store(matrix, row, column, static_cast<float>(x));
 }
 
 // A score for each cell, or else one number for all.

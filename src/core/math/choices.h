@@ -2,7 +2,8 @@
 //
 // A recurrence that records its choices needs no second chart for its derivatives: a flow of 1 enters at the total,
 // each choice splits what reaches it, and the flow through a part is its marginal. Each split is normalised by itself,
-// so this holds however large the scores are. With best values a choice is one bit, and the flow is the best derivation.
+// so this holds however large the scores are. With best values a choice is one bit, and the flow is the best
+// derivation.
 #pragma once
 
 #include "core/math/cells.h"
@@ -86,7 +87,8 @@ SPARRING_INLINE Parted<FlowOf<Value>> split(const FlowOf<Value>& flow, const Rec
     return {record ? V{} : flow, record ? flow : V{}};
   } else {
     const V share = Value::Math::size(value_of(record));
-    const MaskOf<V> is_first = reinterpret_bits<typename Value::Math::Bits>(value_of(record)) >> (8 * sizeof(typename Value::T) - 1) != 0;
+    const MaskOf<V> is_first =
+        reinterpret_bits<typename Value::Math::Bits>(value_of(record)) >> (8 * sizeof(typename Value::T) - 1) != 0;
     FlowOf<Value> low, high;
     if constexpr (Value::kKind == ValueKind::tangent) {
       low = {share, record.slope}, high = {1 - share, -record.slope};

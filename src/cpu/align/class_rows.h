@@ -17,7 +17,8 @@ SPARRING_INLINE void for_each_class_vector(const align::ClassRow& row, const Vis
   }
   for (; index < row.size; index += kLanes<T>) {
     const int count = lanes_at<T>(index, row.size);
-    visit(index, count, first_lanes<T>(count) ? widen(source + index * row.stride, row.stride, count) : splat(-kInfinity<T>));
+    visit(index, count,
+          first_lanes<T>(count) ? widen(source + index * row.stride, row.stride, count) : splat(-kInfinity<T>));
   }
 }
 
@@ -36,13 +37,15 @@ __attribute__((noinline)) align::Normaliser<T> normaliser_of(const Team& team, c
 }
 
 template <class T>
-__attribute__((noinline)) void write_softmax(const Team& /*team*/, const align::ClassRow& row, const align::Softmax<T> softmax, const align::ClassRow target) {
+__attribute__((noinline)) void write_softmax(const Team& /*team*/, const align::ClassRow& row,
+                                             const align::Softmax<T> softmax, const align::ClassRow target) {
   align::with_stored<T>(row.dtype, [&]<class Element>(Element) {
     auto* out = static_cast<Element*>(target.data);
     for_each_class_vector<T, Element>(row, [&](int index, int count, Vec<T> scores) {
       const Vec<T> gradient = softmax.template gradient<VectorMath<T>>(scores);
       if (count == kLanes<T> && target.stride == 1) return store_narrowed(out + index, gradient);
-      for (int lane = 0; lane < count; ++lane) out[(index + lane) * target.stride] = static_cast<Element>(gradient[lane]);
+      for (int lane = 0; lane < count; ++lane)
+        out[(index + lane) * target.stride] = static_cast<Element>(gradient[lane]);
     });
   });
 }

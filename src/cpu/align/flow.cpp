@@ -40,13 +40,16 @@ class Retracer {
       if (holds_flow || has_letters()) {
         take_steps(chunk);
         store_flows(chunk);
-        holds_flow = !kIsBest || std::any_of(twins_, twins_ + vectors_, [](const Twin& twin) { return any(twin.held() != 0); });
+        holds_flow =
+            !kIsBest || std::any_of(twins_, twins_ + vectors_, [](const Twin& twin) { return any(twin.held() != 0); });
       }
-      if (strip_.above.contains(chunk)) relay.send(strip_.item, strip_.index, chunk, strip_.above.end - chunk, letters_);
+      if (strip_.above.contains(chunk))
+        relay.send(strip_.item, strip_.index, chunk, strip_.above.end - chunk, letters_);
     }
     if constexpr (Twin::kRecurrence == Recurrence::local) {
       for (int vector = 0; vector < (flow_.out[1] ? vectors_ : 0); ++vector) {
-        for (const int gap : {0, 1}) store(&flow_.out[1].as<T>()(strip_.item, gap, strip_.top() + vector * kLanes<T>), twins_[vector].gaps(gap));
+        for (const int gap : {0, 1})
+          store(&flow_.out[1].as<T>()(strip_.item, gap, strip_.top() + vector * kLanes<T>), twins_[vector].gaps(gap));
       }
     }
   }
@@ -73,7 +76,8 @@ class Retracer {
   // Each letter that comes in is replaced by the one that goes out.
   void take_steps(int chunk) {
     const char* const saved = flow_.records.chunk<char>(strip_.item, strip_.index, chunk);
-    if constexpr (kIsBest) std::copy_n(reinterpret_cast<const Records::Bits*>(saved), kChoices * kStrip, reinterpret_cast<Int<T>*>(bits_));
+    if constexpr (kIsBest)
+      std::copy_n(reinterpret_cast<const Records::Bits*>(saved), kChoices * kStrip, reinterpret_cast<Int<T>*>(bits_));
     for (int step = kChunk - 1; step >= 0; --step) {
       Message below = letters_[step].in_every_lane();
 #pragma GCC unroll 1
@@ -96,7 +100,8 @@ class Retracer {
     if constexpr (Twin::kRecurrence == Recurrence::ctc) {
       tiles_[0].store_frames(flow_, tiles_[1], strip_, chunk);
     } else {
-      for (int plane = 0; plane < Twin::kPlanes; ++plane) tiles_[plane].store_plane(flow_.out[plane], plane, strip_, chunk);
+      for (int plane = 0; plane < Twin::kPlanes; ++plane)
+        tiles_[plane].store_plane(flow_.out[plane], plane, strip_, chunk);
     }
   }
 

@@ -15,8 +15,7 @@ using align::kStrip;
 // A chunk of messages between two strips: one row of memory for each item, which each strip overwrites as it goes.
 class Relay {
  public:
-  Relay(const Call& call, const align::Lattice& lattice, int64_t message_bytes)
-      : bytes_(message_bytes * kChunk) {
+  Relay(const Call& call, const align::Lattice& lattice, int64_t message_bytes) : bytes_(message_bytes * kChunk) {
     if (lattice.strips() == 1) return;
     slots_ = call.scratch<char>({lattice.shape.batch, lattice.chunks(), bytes_});
     sent_ = call.scratch<int>({lattice.shape.batch, lattice.strips(), kCacheLine / sizeof(int)});
@@ -43,14 +42,17 @@ class Relay {
 
 // Calls run(item, turn) for each item's strips, where a turn may wait for the one before it. Tasks start in order, so
 // that one is running or done.
-inline void for_each_strip(const Call& call, const align::Lattice& lattice, const std::function<void(int64_t, int)>& run) {
+inline void for_each_strip(const Call& call, const align::Lattice& lattice,
+                           const std::function<void(int64_t, int)>& run) {
   const int64_t items = lattice.shape.batch, tasks = items * lattice.strips();
   const double steps = static_cast<double>(tasks) * lattice.chunks() * kChunk;
   std::atomic<int64_t> next = 0;
-  run_workers(call.context, static_cast<int>(at_most<int64_t>(threads_for(call, steps * kStrip * 16), tasks)), [&](int /*worker*/) {
-    const FlushSubnormals flush;
-    for (int64_t task = next++; task < tasks; task = next++) run(task % items, static_cast<int>(task / items));
-  });
+  run_workers(call.context, static_cast<int>(at_most<int64_t>(threads_for(call, steps * kStrip * 16), tasks)),
+              [&](int /*worker*/) {
+                const FlushSubnormals flush;
+                for (int64_t task = next++; task < tasks; task = next++)
+                  run(task % items, static_cast<int>(task / items));
+              });
 }
 
 // The vectors that hold the strip's rows.
@@ -97,7 +99,8 @@ SPARRING_INLINE Whole lanes_from(const Whole& low, const Whole& high) {
   const auto later = reinterpret_bits<PartsOf<Whole, Vec<T>>>(high);
   [&]<size_t... Lane>(std::index_sequence<Lane...>) __attribute__((always_inline)) {
     SPARRING_UNROLL
-    for (int n = 0; n < parts.kCount; ++n) parts.part[n] = __builtin_shufflevector(parts.part[n], later.part[n], (First + Lane)...);
+    for (int n = 0; n < parts.kCount; ++n)
+      parts.part[n] = __builtin_shufflevector(parts.part[n], later.part[n], (First + Lane)...);
   }(std::make_index_sequence<kLanes<T>>{});
   return reinterpret_bits<Whole>(parts);
 }

@@ -20,16 +20,19 @@ SPARRING_INLINE Span steps_inside(const Region& region, const Strip& strip, int 
 // Whether whole vectors can move, for every lane of one that starts here.
 template <class T>
 SPARRING_INLINE bool is_plain(const Layout& layout, const Region& region, const Strip& strip, int chunk, int lane) {
-  const Span first = steps_inside(region, strip, chunk, lane), last = steps_inside(region, strip, chunk, lane + kLanes<T> - 1);
+  const Span first = steps_inside(region, strip, chunk, lane),
+             last = steps_inside(region, strip, chunk, lane + kLanes<T> - 1);
   return layout.column_stride == 1 && first.end - first.begin == kChunk && last.end - last.begin == kChunk;
 }
 
 template <class T, class Element>
-void load_tile(Tile<T>& tile, const Matrices<const Element> source, const Region& region, const Strip& strip, int chunk, T scale, T padding) {
+void load_tile(Tile<T>& tile, const Matrices<const Element> source, const Region& region, const Strip& strip, int chunk,
+               T scale, T padding) {
   constexpr int kAhead = 3 * kChunk;
   for (int vector = 0; vector < vectors_of<T>(strip); ++vector) {
     const int top = vector * kLanes<T>;
-    const int64_t first = source.offset(strip.item, strip.top() + top, strip.column(chunk) - top), down = source.row_stride - source.column_stride;
+    const int64_t first = source.offset(strip.item, strip.top() + top, strip.column(chunk) - top),
+                  down = source.row_stride - source.column_stride;
     if constexpr (std::is_same_v<ComputeOf<Element>, T>) {
       if (is_plain<T>(source, region, strip, chunk, top)) {
         for (int step = 0; step < kChunk; step += kLanes<T>) {
@@ -64,7 +67,8 @@ void fill_tile(Tile<T>& tile, const Region& region, const Strip& strip, int chun
       const Span steps = steps_inside(region, strip, chunk, vector * kLanes<T> + lane);
       begins[lane] = steps.begin, ends[lane] = steps.end;
     }
-    for (int step = 0; step < kChunk; ++step) tile(step, vector) = ((begins <= step) & (ends > step)) ? splat(number) : splat(padding);
+    for (int step = 0; step < kChunk; ++step)
+      tile(step, vector) = ((begins <= step) & (ends > step)) ? splat(number) : splat(padding);
   }
 }
 
@@ -72,7 +76,8 @@ template <class T, class Element>
 void store_tile(Tile<T>& tile, const Matrices<Element> target, const Region& region, const Strip& strip, int chunk) {
   for (int vector = 0; vector < vectors_of<T>(strip); ++vector) {
     const int top = vector * kLanes<T>;
-    const int64_t first = target.offset(strip.item, strip.top() + top, strip.column(chunk) - top), down = target.row_stride - target.column_stride;
+    const int64_t first = target.offset(strip.item, strip.top() + top, strip.column(chunk) - top),
+                  down = target.row_stride - target.column_stride;
     if constexpr (std::is_same_v<ComputeOf<Element>, T> && sizeof(Element) > 1) {
       if (is_plain<T>(target, region, strip, chunk, top)) {
         for (int step = 0; step < kChunk; step += kLanes<T>) {
@@ -81,7 +86,8 @@ void store_tile(Tile<T>& tile, const Matrices<Element> target, const Region& reg
           for (int n = 0; n < kLanes<T>; ++n) square[n] = tile(step + n, vector);
           transpose<T>(square);
           SPARRING_UNROLL
-          for (int lane = 0; lane < kLanes<T>; ++lane) store_narrowed(target.data + first + lane * down + step, square[lane]);
+          for (int lane = 0; lane < kLanes<T>; ++lane)
+            store_narrowed(target.data + first + lane * down + step, square[lane]);
         }
         continue;
       }
@@ -90,7 +96,8 @@ void store_tile(Tile<T>& tile, const Matrices<Element> target, const Region& reg
       const Span steps = steps_inside(region, strip, chunk, top + lane);
       for (int step = steps.begin; step < steps.end; ++step) {
         const T flow = tile.cell[step][top + lane];
-        target.data[first + lane * down + step * target.column_stride] = cast<Element>(sizeof(Element) == 1 ? flow > 0 : flow);
+        target.data[first + lane * down + step * target.column_stride] =
+            cast<Element>(sizeof(Element) == 1 ? flow > 0 : flow);
       }
     }
   }
@@ -102,7 +109,8 @@ template <class T>
 void Tile<T>::load_plane(const Walk& walk, int plane, const Strip& strip, int chunk) {
   const Plane& source = walk.planes[plane];
   const Region region = strip.extent.of_plane(plane % kMostPlanes);
-  const T scale = plane < kMostPlanes ? static_cast<T>(walk.scale) : 1, padding = plane < kMostPlanes ? padding_of<T>(plane) : 0;
+  const T scale = plane < kMostPlanes ? static_cast<T>(walk.scale) : 1,
+          padding = plane < kMostPlanes ? padding_of<T>(plane) : 0;
   if (!source.cells) return fill_tile(*this, region, strip, chunk, static_cast<T>(source.number) * scale, padding);
   with_element<T>(source.cells.dtype, [&]<class Element>(Element) {
     load_tile(*this, source.cells.as<const Element>(), region, strip, chunk, scale, padding);
@@ -111,7 +119,9 @@ void Tile<T>::load_plane(const Walk& walk, int plane, const Strip& strip, int ch
 
 template <class T>
 void Tile<T>::store_plane(const AnyMatrices& target, int plane, const Strip& strip, int chunk) {
-  const auto store_as = [&]<class Element>(Element) { store_tile(*this, target.as<Element>(), strip.extent.of_plane(plane), strip, chunk); };
+  const auto store_as = [&]<class Element>(Element) {
+    store_tile(*this, target.as<Element>(), strip.extent.of_plane(plane), strip, chunk);
+  };
   if (target) target.dtype == DType::boolean ? store_as(uint8_t{}) : with_element<T>(target.dtype, store_as);
 }
 
@@ -128,7 +138,8 @@ void Tile<T>::load_frames(const Frames& frames, const Strip& strip, int chunk, T
         continue;
       }
       const Element* scores = &frames.scores.as<const Element>()(strip.item, frame, 0);
-      const Normaliser<T> normaliser = frames.normalisers ? normaliser_at<T>(frames.normalisers, strip.item, frame) : Normaliser<T>{};
+      const Normaliser<T> normaliser =
+          frames.normalisers ? normaliser_at<T>(frames.normalisers, strip.item, frame) : Normaliser<T>{};
       blanks[step] = normaliser.applied(cast<T>(scores[frames.blank * stride]));
       for (int vector = 0; vector < vectors; ++vector) {
         const int32_t* own = labels + vector * kLanes<T>;
@@ -148,7 +159,8 @@ void Tile<T>::store_frames(const Flow& flow, Tile& blanks, const Strip& strip, i
     if (!strip.extent.columns.contains(frame)) continue;
     if (flow.kind == ValueKind::best) {
       for (int lane = 0; lane < rows; ++lane) {
-        if (cell[step][lane] > 0) flow.out[0].as<int64_t>()(0, strip.item, frame) = flow.frames.labels(0, strip.item, strip.top() + lane);
+        if (cell[step][lane] > 0)
+          flow.out[0].as<int64_t>()(0, strip.item, frame) = flow.frames.labels(0, strip.item, strip.top() + lane);
       }
       continue;
     }

@@ -14,13 +14,15 @@ class Walker {
   using T = typename Value::T;
   using Message = typename Cell::Message;
   static constexpr int kVectors = kStrip / kLanes<T>, kChoices = pattern_of(Cell::kRecurrence).choices;
-  static constexpr bool kIsCtc = Cell::kRecurrence == Recurrence::ctc, kHasTangents = Value::kKind == ValueKind::tangent;
+  static constexpr bool kIsCtc = Cell::kRecurrence == Recurrence::ctc,
+                        kHasTangents = Value::kKind == ValueKind::tangent;
 
  public:
   using Letter = OneLane<T, Message>;
 
   Walker(const Walk& walk, const Strip& strip) : walk_(walk), strip_(strip), vectors_(vectors_of<T>(strip)) {
-    for (int vector = 0; vector < vectors_; ++vector) cells_[vector] = Cell(walk, strip.item, by_row_from<T>(strip.top() + vector * kLanes<T>));
+    for (int vector = 0; vector < vectors_; ++vector)
+      cells_[vector] = Cell(walk, strip.item, by_row_from<T>(strip.top() + vector * kLanes<T>));
   }
 
   void run(const Relay& relay) {
@@ -33,7 +35,8 @@ class Walker {
         if (strip_.index == 0 && chunk == 0) letters_[strip_.lead] = Letter::of(first_message<Cell>(true), 0);
       }
       take_steps(chunk);
-      if (strip_.below.contains(chunk)) relay.send(strip_.item, strip_.index + 1, chunk - strip_.lag(), chunk - strip_.below.begin + 1, letters_);
+      if (strip_.below.contains(chunk))
+        relay.send(strip_.item, strip_.index + 1, chunk - strip_.lag(), chunk - strip_.below.begin + 1, letters_);
     }
     if (!strip_.is_last()) return;
     const int lane = strip_.extent.last_lane();
@@ -46,7 +49,8 @@ class Walker {
     if constexpr (kIsCtc) {
       alignas(kVectorBytes) T scores[kChunk];
       tiles_[0].load_frames(walk_.frames, strip_, chunk, scores);
-      for (int step = 0; step < kChunk; step += kLanes<T>) CellRow<T>(blanks_, kChunk).store(Lanes{step, kLanes<T>}, Value::of(load(scores + step)));
+      for (int step = 0; step < kChunk; step += kLanes<T>)
+        CellRow<T>(blanks_, kChunk).store(Lanes{step, kLanes<T>}, Value::of(load(scores + step)));
     } else {
       for (int plane = 0; plane < Cell::kPlanes; ++plane) {
         tiles_[plane].load_plane(walk_, plane, strip_, chunk);
@@ -61,7 +65,8 @@ class Walker {
       for (int part = 0; part < parts_of(Value::kKind); ++part) blank.part[part] = blanks_[part * kChunk + step];
       return blank.in_every_lane();
     }
-    return Value::of(tiles_[plane](step, vector), kHasTangents ? tiles_[kHasTangents * Cell::kPlanes + plane](step, vector) : Vec<T>{});
+    return Value::of(tiles_[plane](step, vector),
+                     kHasTangents ? tiles_[kHasTangents * Cell::kPlanes + plane](step, vector) : Vec<T>{});
   }
 
   // Each letter that comes in is replaced by the one that goes out.
@@ -77,14 +82,16 @@ class Walker {
         SPARRING_UNROLL
         for (int plane = 0; plane < Cell::kPlanes; ++plane) scores[plane] = score(plane, step, vector);
         RecordOf<Value> records[kChoices];
-        cells_[vector].advance(scores, lanes_from<T, kLanes<T> - 1>(above, own), tail_lanes<T>(strip_, chunk, step, vector), records);
+        cells_[vector].advance(scores, lanes_from<T, kLanes<T> - 1>(above, own),
+                               tail_lanes<T>(strip_, chunk, step, vector), records);
         above = own;
         if (saved != nullptr) keep(records, saved, step, vector);
       }
       letters_[step] = Letter::of(above, kLanes<T> - 1);
     }
     if constexpr (Value::kKind == ValueKind::best) {
-      if (saved != nullptr) std::copy_n(reinterpret_cast<const Int<T>*>(bits_), kChoices * kStrip, reinterpret_cast<Records::Bits*>(saved));
+      if (saved != nullptr)
+        std::copy_n(reinterpret_cast<const Int<T>*>(bits_), kChoices * kStrip, reinterpret_cast<Records::Bits*>(saved));
     }
   }
 

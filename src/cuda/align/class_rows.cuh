@@ -20,7 +20,8 @@ struct RowOfRuns {
   // With no runs unless they lie alike in both rows.
   __device__ __forceinline__ RowOfRuns(const align::ClassRow& row, const align::ClassRow& other) {
     const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(row.data));
-    const bool has_runs = row.stride == 1 && other.stride == 1 && (address ^ reinterpret_cast<uintptr_t>(other.data)) % 16 == 0;
+    const bool has_runs =
+        row.stride == 1 && other.stride == 1 && (address ^ reinterpret_cast<uintptr_t>(other.data)) % 16 == 0;
     head = at_most<int>(-address % 16 / sizeof(Element), row.size);
     count = has_runs ? (row.size - head) / kLength : 0;
     singles = row.size - count * kLength;
@@ -35,12 +36,14 @@ struct RowOfRuns {
     read_pieces<1>(team, singles, [&](int single) { return this->single(single); }, source, row.stride, visit);
   }
 
-  [[nodiscard]] __device__ __forceinline__ int single(int number) const { return number < head ? number : number + count * kLength; }
+  [[nodiscard]] __device__ __forceinline__ int single(int number) const {
+    return number < head ? number : number + count * kLength;
+  }
 
  private:
   template <int Length, class IndexOf, class Visit>
-  __device__ __forceinline__ static void read_pieces(const Team& team, int pieces, const IndexOf& index_of, const Element* source,
-                                                     int64_t stride, const Visit& visit) {
+  __device__ __forceinline__ static void read_pieces(const Team& team, int pieces, const IndexOf& index_of,
+                                                     const Element* source, int64_t stride, const Visit& visit) {
     using T = ComputeOf<Element>;
 #pragma unroll 1
     for (int first = team.rank; first < pieces; first += kClassLoads * team.size) {
@@ -56,7 +59,8 @@ struct RowOfRuns {
       }
       T scores[kClassLoads][Length];
 #pragma unroll
-      for (int n = 0; n < kClassLoads * Length; ++n) scores[n / Length][n % Length] = static_cast<T>(stored[n / Length].item[n % Length]);
+      for (int n = 0; n < kClassLoads * Length; ++n)
+        scores[n / Length][n % Length] = static_cast<T>(stored[n / Length].item[n % Length]);
       visit(indices, scores);
     }
   }
@@ -69,37 +73,41 @@ __device__ __forceinline__ void ask_for(const Team& team, const align::ClassRow&
 }
 
 template <class T>
-__device__ __forceinline__ align::Normaliser<T> normaliser_of(const Team& team, const align::ClassRow& row, T /*type*/) {
+__device__ __forceinline__ align::Normaliser<T> normaliser_of(const Team& team, const align::ClassRow& row,
+                                                              T /*type*/) {
   T top = std::numeric_limits<T>::lowest(), sum = 0;
   ask_for(team, row);
   align::with_stored<T>(row.dtype, [&]<class Element>(Element) {
-    RowOfRuns<Element>(row, row).read(team, row, [&]<int Length>(const int(&)[kClassLoads], const T(&scores)[kClassLoads][Length]) {
-      const T earlier = top;
+    RowOfRuns<Element>(row, row).read(
+        team, row, [&]<int Length>(const int (&)[kClassLoads], const T(&scores)[kClassLoads][Length]) {
+          const T earlier = top;
 #pragma unroll
-      for (int n = 0; n < kClassLoads * Length; ++n) top = ScalarMath<T>::higher(scores[n / Length][n % Length], top);
-      T part = 0;
+          for (int n = 0; n < kClassLoads * Length; ++n)
+            top = ScalarMath<T>::higher(scores[n / Length][n % Length], top);
+          T part = 0;
 #pragma unroll
-      for (int n = 0; n < kClassLoads * Length; ++n) part += fast_exp(scores[n / Length][n % Length] - top);
-      sum = sum * fast_exp(earlier - top) + part;
-    });
+          for (int n = 0; n < kClassLoads * Length; ++n) part += fast_exp(scores[n / Length][n % Length] - top);
+          sum = sum * fast_exp(earlier - top) + part;
+        });
   });
   const T highest = team.highest(top);
   return {highest, std::log(team.sum(sum * fast_exp(top - highest)))};
 }
 
 template <class T>
-__device__ __forceinline__ void write_softmax(const Team& team, const align::ClassRow& row, const align::Softmax<T>& softmax,
-                                              const align::ClassRow& target) {
+__device__ __forceinline__ void write_softmax(const Team& team, const align::ClassRow& row,
+                                              const align::Softmax<T>& softmax, const align::ClassRow& target) {
   align::with_stored<T>(row.dtype, [&]<class Element>(Element) {
     auto* out = static_cast<Element*>(target.data);
-    RowOfRuns<Element>(row, target).read(team, row, [&]<int Length>(const int(&indices)[kClassLoads], T(&scores)[kClassLoads][Length]) {
+    RowOfRuns<Element>(row, target)
+        .read(team, row, [&]<int Length>(const int (&indices)[kClassLoads], T(&scores)[kClassLoads][Length]) {
 #pragma unroll
-      for (int n = 0; n < kClassLoads; ++n) {
+          for (int n = 0; n < kClassLoads; ++n) {
 #pragma unroll
-        for (T& score : scores[n]) score = softmax.template gradient<ScalarMath<T>>(score);
-        if (indices[n] >= 0) store_run<Length>(out + indices[n] * (Length > 1 ? 1 : target.stride), scores[n]);
-      }
-    });
+            for (T& score : scores[n]) score = softmax.template gradient<ScalarMath<T>>(score);
+            if (indices[n] >= 0) store_run<Length>(out + indices[n] * (Length > 1 ? 1 : target.stride), scores[n]);
+          }
+        });
   });
   team.meet();
 }
@@ -114,9 +122,11 @@ __device__ __forceinline__ void fill_row(const Team& team, const align::ClassRow
 #pragma unroll
     for (T& own : values) own = value;
 #pragma unroll 1
-    for (int run = team.rank; run < runs.count; run += team.size) store_run<kLength>(out + runs.head + run * kLength, values);
+    for (int run = team.rank; run < runs.count; run += team.size)
+      store_run<kLength>(out + runs.head + run * kLength, values);
 #pragma unroll 1
-    for (int single = team.rank; single < runs.singles; single += team.size) out[runs.single(single) * target.stride] = static_cast<Element>(value);
+    for (int single = team.rank; single < runs.singles; single += team.size)
+      out[runs.single(single) * target.stride] = static_cast<Element>(value);
   });
   team.meet();
 }

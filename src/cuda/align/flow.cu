@@ -29,8 +29,10 @@ class RecordStream {
   };
 
   __device__ __forceinline__ RecordStream(const Records& records, const Strip& strip, Shared& shared)
-      : shared_(shared), source_(records.chunk<const char>(strip.item, strip.index, 0) + 16 * lane()),
-        first_(strip.chunks.begin * kPieces), piece_(strip.chunks.end * kPieces) {
+      : shared_(shared),
+        source_(records.chunk<const char>(strip.item, strip.index, 0) + 16 * lane()),
+        first_(strip.chunks.begin * kPieces),
+        piece_(strip.chunks.end * kPieces) {
 #pragma unroll 1
     for (int ahead = 1; ahead < kStages; ++ahead) copy(piece_ - ahead);
   }
@@ -48,7 +50,8 @@ class RecordStream {
       return (reinterpret_cast<const Records::Bits*>(own_)[choice * kStrip + lane()] >> (kChunk - 1 - step) & 1) != 0;
     } else {
       constexpr int kParts = PartsOf<RecordOf<Value>, T>::kCount;
-      return CellRow<const T>(reinterpret_cast<const T*>(own_) + (step * kChoices + choice) * kParts * kStrip, kStrip).template load<RecordOf<Value>>(Single{lane()});
+      return CellRow<const T>(reinterpret_cast<const T*>(own_) + (step * kChoices + choice) * kParts * kStrip, kStrip)
+          .template load<RecordOf<Value>>(Single{lane()});
     }
   }
 
@@ -59,7 +62,8 @@ class RecordStream {
       const unsigned target = shared_address(shared_.ring[piece & (kStages - 1)]) + 16 * lane();
 #pragma unroll
       for (int offset = 0; offset < kPieceBytes; offset += 16 * kWarp) {
-        if (kPieceBytes % (16 * kWarp) == 0 || offset + 16 * lane() < kPieceBytes) copy_or_clear(target + offset, source + offset, true);
+        if (kPieceBytes % (16 * kWarp) == 0 || offset + 16 * lane() < kPieceBytes)
+          copy_or_clear(target + offset, source + offset, true);
       }
     }
     commit_copies();
@@ -80,7 +84,8 @@ struct FlowMemory {
 };
 
 template <class Value, class T>
-__device__ __forceinline__ void store_plane(Tile<T>& tile, const AnyMatrices& target, int plane, const Strip& strip, int chunk) {
+__device__ __forceinline__ void store_plane(Tile<T>& tile, const AnyMatrices& target, int plane, const Strip& strip,
+                                            int chunk) {
   const Window window(strip, chunk, plane);
   const auto store_as = [&]<class Element>(Element) {
     Element* out = static_cast<Element*>(target.data) + window.first(target, strip.item);
@@ -96,7 +101,8 @@ __device__ __forceinline__ void store_plane(Tile<T>& tile, const AnyMatrices& ta
 
 // Tile 0 holds the labels' flows, and tile 1 the blanks'.
 template <class Value, class T>
-__device__ __forceinline__ void store_frames(Tile<T> (&tiles)[2], const Flow& flow, int label, const Strip& strip, int chunk) {
+__device__ __forceinline__ void store_frames(Tile<T> (&tiles)[2], const Flow& flow, int label, const Strip& strip,
+                                             int chunk) {
   const int first = strip.column(chunk), frame = first + lane() % kChunk;
   const unsigned inside = __ballot_sync(kWholeWarp, strip.extent.columns.contains(frame));
   const AnyMatrices& target = flow.out[0];
@@ -104,7 +110,8 @@ __device__ __forceinline__ void store_frames(Tile<T> (&tiles)[2], const Flow& fl
     unsigned taken = 0;
 #pragma unroll
     for (int step = 0; step < kChunk; ++step) taken |= tiles[0].cell[step][lane()] > 0 ? 1U << step : 0;
-    for (taken &= inside; taken != 0; taken &= taken - 1) target.as<int64_t>()(0, strip.item, first + __ffs(static_cast<int>(taken)) - 1) = label;
+    for (taken &= inside; taken != 0; taken &= taken - 1)
+      target.as<int64_t>()(0, strip.item, first + __ffs(static_cast<int>(taken)) - 1) = label;
   } else {
     T* out = &target.as<T>()(strip.item, first, 0) + strip.top() + lane();
     T blanks = 0;
@@ -114,12 +121,14 @@ __device__ __forceinline__ void store_frames(Tile<T> (&tiles)[2], const Flow& fl
       blanks += tiles[1].moved(step);
     }
     blanks += __shfl_xor_sync(kWholeWarp, blanks, kChunk);
-    if (lane() < kChunk && (inside >> lane() & 1) != 0) target.as<T>()(strip.item, frame, flow.lattice.lanes() + strip.index) = blanks;
+    if (lane() < kChunk && (inside >> lane() & 1) != 0)
+      target.as<T>()(strip.item, frame, flow.lattice.lanes() + strip.index) = blanks;
   }
 }
 
 template <class Twin>
-__device__ __forceinline__ void help(const Flow& flow, const Strip& strip, Post<typename Twin::Message> post, FlowMemory<Twin>& memory) {
+__device__ __forceinline__ void help(const Flow& flow, const Strip& strip, Post<typename Twin::Message> post,
+                                     FlowMemory<Twin>& memory) {
   using Value = typename Twin::Value;
   constexpr bool kIsCtc = Twin::kRecurrence == Recurrence::ctc;
   const int label = kIsCtc ? flow.frames.labels(0, strip.item, strip.top() + lane()) : 0;
@@ -147,7 +156,8 @@ __device__ __forceinline__ void help(const Flow& flow, const Strip& strip, Post<
 }
 
 template <class Twin>
-__device__ __forceinline__ void take_steps(const Flow& flow, const Strip& strip, const Post<typename Twin::Message>& post, FlowMemory<Twin>& memory) {
+__device__ __forceinline__ void take_steps(const Flow& flow, const Strip& strip,
+                                           const Post<typename Twin::Message>& post, FlowMemory<Twin>& memory) {
   using Value = typename Twin::Value;
   using T = typename Value::T;
   using Stream = RecordStream<Twin>;
@@ -169,7 +179,8 @@ __device__ __forceinline__ void take_steps(const Flow& flow, const Strip& strip,
       for (int n = kBatch - 1; n >= 0; --n) {
         letters[n] = memory.incoming[chunk & 1].at[first + n];
 #pragma unroll
-        for (int choice = 0; choice < Stream::kChoices; ++choice) records[n][choice] = stream.record(first % Stream::kSteps + n, choice);
+        for (int choice = 0; choice < Stream::kChoices; ++choice)
+          records[n][choice] = stream.record(first % Stream::kSteps + n, choice);
       }
 #pragma unroll
       for (int n = kBatch - 1; n >= 0; --n) {
@@ -177,7 +188,8 @@ __device__ __forceinline__ void take_steps(const Flow& flow, const Strip& strip,
         const auto own = twin.retreat(records[n], is_in_tail(strip, chunk, first + n), flows);
         twin.accept(passed<T, -1>(own, letters[n], memory.outgoing.at[first + n]));
 #pragma unroll
-        for (int plane = 0; plane < Twin::kPlanes; ++plane) memory.tiles[chunk & 1][plane].cell[first + n][lane()] = last_part_of(flows[plane]);
+        for (int plane = 0; plane < Twin::kPlanes; ++plane)
+          memory.tiles[chunk & 1][plane].cell[first + n][lane()] = last_part_of(flows[plane]);
       }
     }
     __syncwarp();
@@ -185,7 +197,8 @@ __device__ __forceinline__ void take_steps(const Flow& flow, const Strip& strip,
   }
   meet_partner();
   if constexpr (Twin::kRecurrence == Recurrence::local) {
-    if (flow.out[1]) flow.out[1].as<T>()(strip.item, 0, row) = twin.gaps(0), flow.out[1].as<T>()(strip.item, 1, row) = twin.gaps(1);
+    if (flow.out[1])
+      flow.out[1].as<T>()(strip.item, 0, row) = twin.gaps(0), flow.out[1].as<T>()(strip.item, 1, row) = twin.gaps(1);
   }
 }
 

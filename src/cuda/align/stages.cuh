@@ -31,7 +31,9 @@ class Fetched {
   template <class Put>
   __device__ __forceinline__ void land(DType dtype, T scale, T padding, const Put& put) const {
     align::with_element<T>(dtype, [&]<class Element>(Element) {
-      put_each(padding, put, [&](int n) { return align::cast<T>(reinterpret_bits<Element>(static_cast<BitsOf<Element>>(bits_[n]))) * scale; });
+      put_each(padding, put, [&](int n) {
+        return align::cast<T>(reinterpret_bits<Element>(static_cast<BitsOf<Element>>(bits_[n]))) * scale;
+      });
     });
   }
   template <class Put, class Inner>
@@ -48,7 +50,8 @@ class Fetched {
 // How many columns ahead of the walk its scores are asked into the L2 cache.
 inline constexpr int kColumnsAhead = 6 * kChunk;
 
-// A *stage* feeds a walk: fetch(chunk) starts, land(chunk, shared) fills shared memory, and score(shared, ...) reads that.
+// A *stage* feeds a walk: fetch(chunk) starts, land(chunk, shared) fills shared memory, and score(shared, ...) reads
+// that.
 template <class Cell>
 class PlaneStage {
   using Value = typename Cell::Value;
@@ -63,7 +66,8 @@ class PlaneStage {
     Tile<T> tiles[kTiles];
   };
 
-  __device__ __forceinline__ PlaneStage(const align::Walk& walk, const align::Strip& strip) : walk_(walk), strip_(strip) {}
+  __device__ __forceinline__ PlaneStage(const align::Walk& walk, const align::Strip& strip)
+      : walk_(walk), strip_(strip) {}
 
   __device__ __forceinline__ void fetch(int chunk) {
     if constexpr (kFetchesAhead) {
@@ -79,7 +83,8 @@ class PlaneStage {
     }
   }
   [[nodiscard]] __device__ __forceinline__ static Value score(const Shared& shared, int plane, int step) {
-    return Value::of(shared.tiles[plane].cell[step][lane()], kHasTangents ? shared.tiles[kTiles / 2 + plane].cell[step][lane()] : 0);
+    return Value::of(shared.tiles[plane].cell[step][lane()],
+                     kHasTangents ? shared.tiles[kTiles / 2 + plane].cell[step][lane()] : 0);
   }
 
  private:
@@ -87,7 +92,9 @@ class PlaneStage {
     return walk_.planes[tile / Cell::kPlanes * align::kMostPlanes + tile % Cell::kPlanes];
   }
   // Only the first plane may be of a half type.
-  [[nodiscard]] __device__ __forceinline__ DType dtype_of(int tile) const { return kFetchesAhead && tile > 0 ? kDTypeOf<T> : plane_of(tile).cells.dtype; }
+  [[nodiscard]] __device__ __forceinline__ DType dtype_of(int tile) const {
+    return kFetchesAhead && tile > 0 ? kDTypeOf<T> : plane_of(tile).cells.dtype;
+  }
 
   __device__ __forceinline__ void fetch(int tile, int chunk, Fetched<T>& fetched) const {
     const AnyMatrices& cells = plane_of(tile).cells;
@@ -103,7 +110,8 @@ class PlaneStage {
     const T scale = is_score ? scale_ : 1, padding = is_score ? align::padding_of<T>(tile) : 0;
     const auto put = [&](int n, T score) { shared.tiles[tile].moved(n) = score; };
     if (kTiles == 1 || plane_of(tile).cells) return fetched.land(dtype_of(tile), scale, padding, put);
-    fetched.put_each(padding, put, [score = static_cast<T>(plane_of(tile).number) * scale](int /*n*/) { return score; });
+    fetched.put_each(padding, put,
+                     [score = static_cast<T>(plane_of(tile).number) * scale](int /*n*/) { return score; });
   }
 
   const align::Walk& walk_;
@@ -136,10 +144,12 @@ class FrameStage {
     const bool is_inside = frame >= 0 && frame < count;
     labels_.fetch(scores.data, scores.dtype, scores.offset(strip_.item, first, label_), scores.row_stride,
                   __ballot_sync(kWholeWarp, is_inside));
-    const char* blank = static_cast<const char*>(scores.data) + scores.offset(strip_.item, frame, frames_.blank) * size_of(scores.dtype);
+    const char* blank = static_cast<const char*>(scores.data) +
+                        scores.offset(strip_.item, frame, frames_.blank) * size_of(scores.dtype);
     blank_.fetch(blank, scores.dtype, 0, 0, is_inside ? 1 : 0);
     normaliser_ = {};
-    if (is_inside && frames_.normalisers) normaliser_ = align::normaliser_at<T>(frames_.normalisers, strip_.item, frame);
+    if (is_inside && frames_.normalisers)
+      normaliser_ = align::normaliser_at<T>(frames_.normalisers, strip_.item, frame);
     if (frame + kColumnsAhead < count) prefetch(blank + kColumnsAhead * scores.row_stride * size_of(scores.dtype));
   }
   __device__ __forceinline__ void land(int /*chunk*/, Shared& shared) {
@@ -150,7 +160,9 @@ class FrameStage {
   }
   [[nodiscard]] __device__ __forceinline__ static Value score(const Shared& shared, int plane, int step) {
     const T label = shared.labels[step][lane()];
-    return plane == 1 ? shared.frames[step].blank : Value::of(Value::kKind == ValueKind::best ? label : shared.frames[step].normaliser.applied(label));
+    return plane == 1
+               ? shared.frames[step].blank
+               : Value::of(Value::kKind == ValueKind::best ? label : shared.frames[step].normaliser.applied(label));
   }
 
  private:

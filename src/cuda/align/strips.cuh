@@ -43,7 +43,9 @@ struct Relay {
   [[nodiscard]] __device__ __forceinline__ bool is_helper() const {
     return __any_sync(kWholeWarp, (threadIdx.x / kWarp + blockIdx.x / (2 * multiprocessors)) % 2 != 0) != 0;
   }
-  [[nodiscard]] __device__ __forceinline__ volatile uint64_t* row(int64_t item) const { return memory + kWarp + item * row_slots; }
+  [[nodiscard]] __device__ __forceinline__ volatile uint64_t* row(int64_t item) const {
+    return memory + kWarp + item * row_slots;
+  }
 };
 
 template <class Message>
@@ -54,7 +56,8 @@ inline constexpr int kChunkWords = kChunk * sizeof(Message) / 4;
 template <auto Kernel, class Message, class Problem>
 void launch_strips(const Call& call, const Problem& problem, int shared_bytes) {
   const align::Lattice& lattice = problem.lattice;
-  Relay relay{nullptr, lattice.shape.batch, int64_t{lattice.chunks()} * kChunkWords<Message>, static_cast<unsigned>(gpu(call).multiprocessors)};
+  Relay relay{nullptr, lattice.shape.batch, int64_t{lattice.chunks()} * kChunkWords<Message>,
+              static_cast<unsigned>(gpu(call).multiprocessors)};
   Held<Matrices<int64_t>> memory;
   if (lattice.strips() > 1) {
     memory = call.scratch<int64_t>({1, 1, kWarp + relay.items * relay.row_slots});
@@ -94,7 +97,8 @@ class Post {
   }
   __device__ __forceinline__ void send(int border, int chunk, const Letters<Message>& letters) const {
     for_each_round([&](int round) {
-      slots_[int64_t{chunk} * kWords + round * kWarp] = static_cast<uint64_t>(border) << 32 | letters.word[round * kWarp + lane()];
+      slots_[int64_t{chunk} * kWords + round * kWarp] =
+          static_cast<uint64_t>(border) << 32 | letters.word[round * kWarp + lane()];
     });
   }
 
@@ -117,7 +121,8 @@ template <class T, int Distance, class Message>
 __device__ __forceinline__ Message passed(const Message& own, const Message& outer, Message& leaving) {
   auto parts = reinterpret_bits<PartsOf<Message, T>>(own);
 #pragma unroll
-  for (T& part : parts.part) part = Distance > 0 ? __shfl_up_sync(kWholeWarp, part, 1) : __shfl_down_sync(kWholeWarp, part, 1);
+  for (T& part : parts.part)
+    part = Distance > 0 ? __shfl_up_sync(kWholeWarp, part, 1) : __shfl_down_sync(kWholeWarp, part, 1);
   if (lane() == (Distance > 0 ? kWarp - 1 : 0)) leaving = own;
   return either<T>(lane() == (Distance > 0 ? 0 : kWarp - 1), outer, reinterpret_bits<Message>(parts));
 }

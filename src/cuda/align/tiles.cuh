@@ -23,13 +23,19 @@ struct Window {
       : row(strip.top() + lane() / kChunk), column(strip.column(chunk) + lane() % kChunk - lane() / kChunk) {
     const align::Region region = strip.extent.of_plane(plane);
     const int diagonal = column - row;
-    const int begin = max(max((region.rows.begin - row + 1) >> 1, (column - region.columns.end + 2) >> 1), max((diagonal - region.highest + 3) >> 2, 0));
-    const int end = min(min((region.rows.end - row + 1) >> 1, (column - region.columns.begin + 2) >> 1), min((diagonal - region.lowest + 4) >> 2, kChunk));
+    const int begin = max(max((region.rows.begin - row + 1) >> 1, (column - region.columns.end + 2) >> 1),
+                          max((diagonal - region.highest + 3) >> 2, 0));
+    const int end = min(min((region.rows.end - row + 1) >> 1, (column - region.columns.begin + 2) >> 1),
+                        min((diagonal - region.lowest + 4) >> 2, kChunk));
     inside = begin < end ? (1U << end) - (1U << begin) : 0;
   }
 
-  [[nodiscard]] __device__ __forceinline__ int64_t first(const Layout& layout, int64_t item) const { return layout.offset(item, row, column); }
-  __device__ __forceinline__ static int64_t stride(const Layout& layout) { return 2 * (layout.row_stride - layout.column_stride); }
+  [[nodiscard]] __device__ __forceinline__ int64_t first(const Layout& layout, int64_t item) const {
+    return layout.offset(item, row, column);
+  }
+  __device__ __forceinline__ static int64_t stride(const Layout& layout) {
+    return 2 * (layout.row_stride - layout.column_stride);
+  }
 };
 
 }  // namespace sparring::cuda

@@ -59,7 +59,8 @@ class Recorder {
 };
 
 template <class Cell>
-__device__ __forceinline__ void help(const Walk& walk, const Strip& strip, Post<typename Cell::Message> post, WalkMemory<Cell>& memory) {
+__device__ __forceinline__ void help(const Walk& walk, const Strip& strip, Post<typename Cell::Message> post,
+                                     WalkMemory<Cell>& memory) {
   StageFor<Cell> stage(walk, strip);
   // The first round only fetches.
   for (int chunk = strip.chunks.begin - 1; chunk < strip.chunks.end; ++chunk) {
@@ -71,17 +72,20 @@ __device__ __forceinline__ void help(const Walk& walk, const Strip& strip, Post<
     if (strip.above.contains(chunk)) {
       post.receive(strip.index, chunk, memory.incoming[chunk & 1]);
     } else if (lane() < kChunk) {
-      memory.incoming[chunk & 1].at[lane()] = first_message<Cell>(strip.index == 0 && strip.column(chunk) + lane() == 0);
+      memory.incoming[chunk & 1].at[lane()] =
+          first_message<Cell>(strip.index == 0 && strip.column(chunk) + lane() == 0);
     }
     meet_partner();
   }
 }
 
 template <class Cell>
-__device__ __forceinline__ void take_steps(const Walk& walk, const Strip& strip, const Post<typename Cell::Message>& post, WalkMemory<Cell>& memory) {
+__device__ __forceinline__ void take_steps(const Walk& walk, const Strip& strip,
+                                           const Post<typename Cell::Message>& post, WalkMemory<Cell>& memory) {
   using Value = typename Cell::Value;
   using T = typename Value::T;
-  constexpr bool kIsLight = Value::kKind == ValueKind::best || (Cell::kPlanes < kMostPlanes && Cell::kRecurrence != Recurrence::local);
+  constexpr bool kIsLight =
+      Value::kKind == ValueKind::best || (Cell::kPlanes < kMostPlanes && Cell::kRecurrence != Recurrence::local);
   constexpr int kUnrolled = sizeof(T) == 8 ? (kHasMean<Value> ? 1 : 4) : kIsLight ? kChunk : 4;
 
   Cell cell(walk, strip.item, by_row_of(strip));
@@ -101,9 +105,11 @@ __device__ __forceinline__ void take_steps(const Walk& walk, const Strip& strip,
       const auto outer = std::exchange(next_letter, incoming.at[next]);
       Value scores[Cell::kPlanes];
 #pragma unroll
-      for (int plane = 0; plane < Cell::kPlanes; ++plane) scores[plane] = std::exchange(next_scores[plane], StageFor<Cell>::score(stage, plane, next));
+      for (int plane = 0; plane < Cell::kPlanes; ++plane)
+        scores[plane] = std::exchange(next_scores[plane], StageFor<Cell>::score(stage, plane, next));
       RecordOf<Value> records[Recorder<Cell>::kChoices];
-      cell.advance(scores, passed<T, 1>(cell.message(), outer, memory.outgoing.at[step]), is_in_tail(strip, chunk, step), records);
+      cell.advance(scores, passed<T, 1>(cell.message(), outer, memory.outgoing.at[step]),
+                   is_in_tail(strip, chunk, step), records);
       recorder.keep(step, records);
     }
     __syncwarp();

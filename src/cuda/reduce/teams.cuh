@@ -128,8 +128,8 @@ struct Bodies {
       constexpr int kElementsPerLane = 6;
       const int size = size_for(kElementsPerLane);
       const Grid grid{ceil_div(items * size, kThreads)};
-      launch<team_kernel<Body>>(call, kOverlaps<Body> || grid.blocks <= 4096 ? early(call, grid) : grid, body, Numbering(work.items),
-                                std::countr_zero<unsigned>(size));
+      launch<team_kernel<Body>>(call, kOverlaps<Body> || grid.blocks <= 4096 ? early(call, grid) : grid, body,
+                                Numbering(work.items), std::countr_zero<unsigned>(size));
     }
   }
 };

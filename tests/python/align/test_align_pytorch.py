@@ -105,7 +105,9 @@ FUNCTIONS = {
     "ctc": lambda x: align.ctc_loss(x.transpose(0, 1), torch.tensor(TARGETS), *LENGTHS, reduction="none"),
     "fused_ctc": lambda x: align.ctc_loss(x.transpose(0, 1), torch.tensor(TARGETS), *LENGTHS, fused_log_softmax=True),
     "forced_align": lambda x: align.forced_align(x, torch.tensor(TARGETS), *LENGTHS)[1],
-    "rnnt": lambda x: align.rnnt_loss(x[:, :, None] + x[:, None, :4], torch.tensor(TARGETS), *LENGTHS, reduction="none"),
+    "rnnt": lambda x: align.rnnt_loss(
+        x[:, :, None] + x[:, None, :4], torch.tensor(TARGETS), *LENGTHS, reduction="none"
+    ),
 }
 each = pytest.mark.parametrize("name", FUNCTIONS)
 

@@ -29,7 +29,9 @@ def each_item(definition, lengths, *cells):
     def corner(own, item, rows, columns):
         return own.expand(cells[0].shape)[item, :rows, :columns] if isinstance(own, torch.Tensor) else own
 
-    return torch.stack([definition(*(corner(own, item, *sizes) for own in cells)) for item, sizes in enumerate(lengths.tolist())])
+    return torch.stack(
+        [definition(*(corner(own, item, *sizes) for own in cells)) for item, sizes in enumerate(lengths.tolist())]
+    )
 
 
 @st.composite
@@ -38,14 +40,18 @@ def grids(draw, dtypes=FLOATS[:2]):
     torch.manual_seed(draw(st.integers(0, 99)))
     rows, columns, scale = draw(sides), draw(sides), draw(st.sampled_from([0.3, 2, 20]))
     lengths = torch.tensor([[rows, columns], [draw(st.integers(1, rows)), draw(st.integers(1, columns))]])
-    scores = (torch.randn(2, rows, columns) * scale).masked_fill(torch.rand(2, rows, columns) < draw(st.sampled_from([0, 0.05])), -INF)
+    scores = (torch.randn(2, rows, columns) * scale).masked_fill(
+        torch.rand(2, rows, columns) < draw(st.sampled_from([0, 0.05])), -INF
+    )
     return relaid(padded(scores, lengths).to(draw(st.sampled_from(dtypes))), draw(layouts)).requires_grad_(), lengths
 
 
 def draw_moves(data, scores):
     shapes = {"each": scores.shape, "rows": (scores.shape[1], 1), "one": ()}
     kinds = data.draw(st.lists(st.sampled_from([0.0, -0.7, None, *shapes]), min_size=3, max_size=3))
-    return [torch.randn(shapes[kind], dtype=scores.dtype, requires_grad=True) if kind in shapes else kind for kind in kinds]
+    return [
+        torch.randn(shapes[kind], dtype=scores.dtype, requires_grad=True) if kind in shapes else kind for kind in kinds
+    ]
 
 
 def tensors_among(values):
@@ -71,7 +77,10 @@ def test_totals_and_best_paths(device, grid, band, data):
         else:
             # Rounding may choose another path, which then scores as much.
             assert_same(found[0], path * seed[:, None, None].to(scores))
-            moved = [own.detach().masked_fill(gradient == 0, 0) * gradient for own, gradient in zip(tensors_among(ours), found, strict=True)]
+            moved = [
+                own.detach().masked_fill(gradient == 0, 0) * gradient
+                for own, gradient in zip(tensors_among(ours), found, strict=True)
+            ]
             if all(isinstance(move, torch.Tensor) or not move for move in ours[1:]):
                 assert_near(sum(own.sum() for own in moved), (want.nan_to_num(neginf=0) * seed.cpu()).sum(), slack=40)
 
@@ -85,14 +94,26 @@ def test_second_derivatives_and_entropy(device, grid, band, data):
     want = each_item(lambda *cells: alignments.grid(*cells, band), lengths, *exact)
     seed = torch.rand(scores.shape)
     first = gradients(want, exact[:1], torch.ones(2), create_graph=True)[0]
-    assert_near(gradients(align.marginals(scores, **options), tensors_among(ours), seed), gradients(first, tensors_among(exact), seed), slack=5)
+    assert_near(
+        gradients(align.marginals(scores, **options), tensors_among(ours), seed),
+        gradients(first, tensors_among(exact), seed),
+        slack=5,
+    )
 
     # The entropy is the derivative of T log Z(scores / T) for T.
     temperature = torch.ones(2, dtype=torch.float64, device="cpu", requires_grad=True)
 
     def cooled(own):
-        own = own if isinstance(own, torch.Tensor) or own is None else torch.tensor(own, dtype=torch.float64, device="cpu")
-        return own if own is None else torch.where(own.isfinite(), own.nan_to_num(0, 0, 0) / temperature[:, None, None], own.detach())
+        own = (
+            own
+            if isinstance(own, torch.Tensor) or own is None
+            else torch.tensor(own, dtype=torch.float64, device="cpu")
+        )
+        return (
+            own
+            if own is None
+            else torch.where(own.isfinite(), own.nan_to_num(0, 0, 0) / temperature[:, None, None], own.detach())
+        )
 
     total = each_item(lambda *cells: alignments.grid(*cells, band), lengths, *map(cooled, exact))
     entropy = gradients(total.masked_fill(total.isinf(), 0) * temperature, [temperature], create_graph=True)[0]
@@ -122,12 +143,17 @@ def test_smith_waterman(device, grid, temperature):
     want = each_item(lambda cells: alignments.local(cells, *exact[1:], temperature), lengths, exact[0])
     got = align.smith_waterman(*ours, temperature=temperature, lengths=lengths)
     assert_near(got, want, slack=2)
-    assert_same(align.smith_waterman(similarity, ours[1].item(), ours[2].item(), temperature=temperature, lengths=lengths), got)
+    assert_same(
+        align.smith_waterman(similarity, ours[1].item(), ours[2].item(), temperature=temperature, lengths=lengths), got
+    )
     found = gradients(got, ours, torch.ones(2))
     if temperature:
         assert_near(found, gradients(want, exact, torch.ones(2)), slack=2)
     else:
-        parts = [(own.detach().masked_fill(count == 0, 0).double() * count).sum() for own, count in zip(ours, found, strict=True)]
+        parts = [
+            (own.detach().masked_fill(count == 0, 0).double() * count).sum()
+            for own, count in zip(ours, found, strict=True)
+        ]
         assert_near(sum(parts).to(got), want.nan_to_num(neginf=0).sum(), slack=4)
 
 
@@ -143,7 +169,10 @@ def test_the_local_definition_counts_each_chain_once():
 @pytest.mark.parametrize("temperature", [0, 0.7])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 def test_the_named_alignments_are_twice_differentiable(device, temperature, dtype):
-    ours = [torch.randn(1, 35, 20).to(dtype).requires_grad_(), *(torch.tensor(gap, requires_grad=True) for gap in (-1.1, -0.3))]
+    ours = [
+        torch.randn(1, 35, 20).to(dtype).requires_grad_(),
+        *(torch.tensor(gap, requires_grad=True) for gap in (-1.1, -0.3)),
+    ]
     exact, seed = in_float64(*ours), torch.rand(1, 35, 20).to(dtype)
     pairs = [
         (align.smith_waterman(*ours, temperature=temperature), alignments.local(exact[0][0], *exact[1:], temperature)),
@@ -166,7 +195,10 @@ def test_plain_dtw_is_the_best_path(device):
 
 
 def test_ties_go_to_the_diagonal_and_then_right(device):
-    assert align.viterbi(torch.zeros(1, 2, 4))[1][0].tolist() == [[True, True, True, False], [False, False, False, True]]
+    assert align.viterbi(torch.zeros(1, 2, 4))[1][0].tolist() == [
+        [True, True, True, False],
+        [False, False, False, True],
+    ]
     assert align.viterbi(torch.zeros(1, 2, 2), diagonal=None)[1][0].tolist() == [[True, False], [True, True]]
 
 

@@ -25,13 +25,21 @@ def utterances(draw, most_frames, rows=False):
     integers = draw(st.sampled_from([torch.int64, torch.int32, torch.int16]))
     steps = torch.tensor([frames, draw(st.integers(1, frames)), frames], dtype=integers)
     counts = torch.tensor([labels, draw(st.integers(0, labels)), labels // 2], dtype=integers)
-    targets = ((torch.randint(1, classes, (3, labels)) + blank) % classes).masked_fill(torch.arange(labels) >= counts[:, None], -100)
+    targets = ((torch.randint(1, classes, (3, labels)) + blank) % classes).masked_fill(
+        torch.arange(labels) >= counts[:, None], -100
+    )
     scores = torch.randn(3, frames, labels + 1 if rows else 1, classes) * draw(st.sampled_from([1, 8]))
     scores[torch.arange(frames) >= steps[:, None]] = NAN
     if rows:
         scores.transpose(1, 2)[torch.arange(labels + 1) > counts[:, None]] = NAN
     scores = (scores if rows else scores[:, :, 0]).to(draw(st.sampled_from(FLOATS)))
-    return relaid(scores, draw(layouts)).requires_grad_(), relaid(targets.to(integers), draw(layouts)), steps, counts, blank
+    return (
+        relaid(scores, draw(layouts)).requires_grad_(),
+        relaid(targets.to(integers), draw(layouts)),
+        steps,
+        counts,
+        blank,
+    )
 
 
 def reduced(losses, reduction, divisors=1):
@@ -49,7 +57,12 @@ def items_of(scores, targets, steps, counts):
 def test_ctc(device, batch, fused, reduction, joined):
     scores, targets, steps, counts, blank = batch
     (exact,) = in_float64(scores)
-    losses = torch.stack([-alignments.ctc(own.log_softmax(-1) if fused else own, labels, blank) for own, labels in items_of(exact, targets, steps, counts)])
+    losses = torch.stack(
+        [
+            -alignments.ctc(own.log_softmax(-1) if fused else own, labels, blank)
+            for own, labels in items_of(exact, targets, steps, counts)
+        ]
+    )
     want = reduced(losses.masked_fill(losses == INF, 0), reduction, counts.cpu().clamp(min=1))
     arguments = scores.transpose(0, 1), targets[targets >= 0] if joined else targets, steps, counts, blank
     got = align.ctc_loss(*arguments, reduction, True, fused_log_softmax=fused)
@@ -67,7 +80,9 @@ def test_forced_align(device, batch):
     scores, targets, steps, counts, blank = batch
     paths, taken = align.forced_align(*batch)
     assert (paths.dtype, taken.dtype) == (targets.dtype, scores.dtype)
-    for (own, labels), path, found in zip(items_of(*in_float64(scores), targets, steps, counts), paths.cpu(), taken.cpu(), strict=True):
+    for (own, labels), path, found in zip(
+        items_of(*in_float64(scores), targets, steps, counts), paths.cpu(), taken.cpu(), strict=True
+    ):
         frames, best = len(own), alignments.ctc(own, labels, blank, temperature=0)
         assert (path[frames:] == -1).all()
         assert (found[frames:] == 0).all()
@@ -85,7 +100,12 @@ def test_forced_align(device, batch):
 def test_transducer(device, batch, fused, reduction, clamp):
     scores, targets, steps, counts, blank = batch
     (exact,) = in_float64(scores)
-    losses = torch.stack([-alignments.transducer(own.log_softmax(-1) if fused else own, labels, blank) for own, labels in items_of(exact, targets, steps, counts)])
+    losses = torch.stack(
+        [
+            -alignments.transducer(own.log_softmax(-1) if fused else own, labels, blank)
+            for own, labels in items_of(exact, targets, steps, counts)
+        ]
+    )
     got = align.rnnt_loss(scores, targets, steps, counts, blank - scores.shape[3], clamp, reduction, fused)
     assert_near(got, reduced(losses, reduction))
     seed, (free,) = torch.rand(got.shape), gradients(losses, [exact])
@@ -104,7 +124,9 @@ def test_long_utterances_keep_their_precision_and_their_bits(device):
     logits, targets = (torch.randn(4000, 1, 30) * 3).requires_grad_(), torch.randint(1, 30, (1, 900))
 
     def gradient(scores):
-        return gradients(align.ctc_loss(scores, targets, [4000], [900], reduction="sum", fused_log_softmax=True), [scores])[0]
+        return gradients(
+            align.ctc_loss(scores, targets, [4000], [900], reduction="sum", fused_log_softmax=True), [scores]
+        )[0]
 
     assert_near(gradient(logits), gradient(logits.double()), slack=2)
     assert_same(gradient(logits), gradient(logits))
@@ -148,7 +170,17 @@ def test_no_utterances(device):
         assert gradients(got, [scores])[0].shape == scores.shape
 
 
-@pytest.mark.parametrize("label,frames,count,name", [(3, 4, 2, "targets"), (-1, 4, 2, "targets"), (2**32 + 1, 4, 2, "targets"), (1, 5, 2, "_lengths"), (1, 4, 3, "target_lengths"), (1, 4, -1, "target_lengths")])
+@pytest.mark.parametrize(
+    "label,frames,count,name",
+    [
+        (3, 4, 2, "targets"),
+        (-1, 4, 2, "targets"),
+        (2**32 + 1, 4, 2, "targets"),
+        (1, 5, 2, "_lengths"),
+        (1, 4, 3, "target_lengths"),
+        (1, 4, -1, "target_lengths"),
+    ],
+)
 def test_bad_values(device, label, frames, count, name):
     rest = torch.tensor([[1, 1], [1, label]]), torch.tensor([4, frames]), torch.tensor([2, count])
     scores = torch.randn(2, 4, 3, 3, requires_grad=True)
@@ -179,5 +211,7 @@ def test_more_than_2_to_the_31_logits_and_little_memory_beyond_their_gradient():
     (gradient,) = gradients(align.rnnt_loss(logits, *rest, reduction="sum"), [logits])
     assert torch.cuda.max_memory_allocated() - before < 1.05 * logits.nbytes
     last = logits[-1:]
-    assert_same(gradient[-1:], gradients(align.rnnt_loss(last, *(own[-1:] for own in rest), reduction="sum"), [last])[0])
+    assert_same(
+        gradient[-1:], gradients(align.rnnt_loss(last, *(own[-1:] for own in rest), reduction="sum"), [last])[0]
+    )
     assert logits.numel() > 2**31

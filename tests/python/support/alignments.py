@@ -89,4 +89,6 @@ def assert_near(got, want, slack=1):
     for ours, theirs in zip(*(([got], [want]) if isinstance(got, torch.Tensor) else (got, want)), strict=True):
         rtol, atol = (1e-11, 1e-11) if ours.dtype == torch.float64 else (5e-6, 2e-5)
         rounding = torch.finfo(ours.dtype).eps / 2 if ours.dtype.itemsize == 2 else 0
-        torch.testing.assert_close(ours.cpu().double(), theirs.cpu().double(), rtol=slack * rtol + rounding, atol=slack * atol, equal_nan=True)
+        torch.testing.assert_close(
+            ours.cpu().double(), theirs.cpu().double(), rtol=slack * rtol + rounding, atol=slack * atol, equal_nan=True
+        )
