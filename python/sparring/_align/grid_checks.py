@@ -54,7 +54,8 @@ def _checked_move(name: str, move: Any, scores: Tensor) -> tuple[MaybeTensor, fl
     sizes = zip(reversed(move.shape), reversed(scores.shape), strict=False)
     if move.dim() > 3 or any(own != 1 and own != whole for own, whole in sizes):
         raise ValueError(
-            f"{name}: expected a shape that broadcasts to [items, rows, columns] = {tuple(scores.shape)}, got {tuple(move.shape)}"
+            f"{name}: expected a shape that broadcasts to [items, rows, columns] = {tuple(scores.shape)}, "
+            f"got {tuple(move.shape)}"
         )
     return move, 0.0
 

@@ -69,7 +69,7 @@ def check_padded_targets(targets: Tensor, items: int, dtypes: Sequence[torch.dty
 def checked_ctc(
     log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The targets, the two lengths, and a bound on the targets' lengths. Float targets count, as they do for PyTorch."""
+    """The targets, the two lengths, and a bound on the targets' lengths. Float targets count, as for PyTorch."""
     frames, items, _ = log_probs.shape
     check_tensor("targets", targets, INTEGERS + FLOATS)
     if targets.dim() != 1:

@@ -18,7 +18,7 @@ class Pattern(NamedTuple):
     def empty_saved(
         self, scores: Tensor, items: Any, rows: Any, columns: Any, is_best: bool = False, normalisers: Any = None
     ) -> Tensor:
-        """Only a loss has `normalisers`, if only 0. It also saves a line for its lengths, and one for each strip's labels."""
+        """Only a loss has `normalisers`, if only 0. It also saves a line of lengths, and one of labels a strip."""
         dtype = compute_dtype(scores.dtype)
         strips = torch.sym_max((rows + _STRIP - 1) // _STRIP, 1)
         chunks = (columns + self.tail + self.skew * torch.sym_min(rows, _STRIP) + 2 * _CHUNK - 2) // _CHUNK
