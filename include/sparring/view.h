@@ -11,7 +11,7 @@
 
 namespace sparring {
 
-enum class DType { float32, float64, float16, bfloat16, int64, int32, int8, uint8, boolean };
+enum class DType { float32, float64, float16, bfloat16, int64, int32, int8, uint8, boolean, float8_e4m3fn };
 
 struct Device {
   enum class Kind { cpu, cuda };

@@ -1,6 +1,6 @@
 """Exact, fast semiring matrix products and structured-sparse layers."""
 
-from sparring import _pickled_names, align, chain, integrations, nn  # noqa: F401
+from sparring import _pickled_names, align, arcs, chain, integrations, nn, segments, spans  # noqa: F401
 from sparring._blocks import block_sparse_linear
 from sparring._closure import closure
 from sparring._linear import Bitmap, Sparse24, mask_2_4, masked_linear, sparse_linear
@@ -16,6 +16,7 @@ __all__ = [
     "Bitmap",
     "Sparse24",
     "align",
+    "arcs",
     "block_sparse_linear",
     "chain",
     "closure",
@@ -29,6 +30,8 @@ __all__ = [
     "matmul",
     "nn",
     "prune",
+    "segments",
+    "spans",
     "sparse_linear",
 ]
 __version__: str = _native.describe("version")

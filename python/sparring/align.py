@@ -17,8 +17,8 @@ from sparring._align.grid_checks import checked_band, checked_cells, checked_gap
 from sparring._align.grids import GRID, LOCAL
 from sparring._align.loss_functions import ctc_loss, forced_align, rnnt_loss
 from sparring._operator.arrays import takes_arrays
-from sparring._operator.checks import check_generator, checked_integer
 from sparring._operator.description import MaybeTensor
+from sparring._structure.checks import checked_draws
 
 __all__ = [
     "ctc_loss",
@@ -98,8 +98,7 @@ def sample(
 ) -> Tensor:
     """bool [num_samples, B, N, M]: independent paths, each drawn in proportion to exp(score)."""
     grid = checked_grid(scores, (down, right, diagonal), lengths, band)
-    check_generator(generator, scores)
-    paths: Tensor = GRID.sample(checked_integer("num_samples", num_samples, least=0), generator, *grid)
+    paths: Tensor = GRID.sample(*checked_draws(num_samples, generator, scores), *grid)
     return paths
 
 

@@ -21,8 +21,9 @@ from sparring._chain.checks import checked_chain
 from sparring._chain.operators import FUNCTIONS, Chain, filtered, top_paths
 from sparring._matmul.banded import Banded
 from sparring._operator.arrays import takes_arrays
-from sparring._operator.checks import check_generator, checked_integer, narrowed
+from sparring._operator.checks import checked_integer, narrowed
 from sparring._operator.description import MaybeTensor
+from sparring._structure.checks import checked_draws
 
 __all__ = ["entropy", "filter", "log_partition", "marginals", "sample", "topk", "viterbi"]
 
@@ -90,9 +91,7 @@ def sample(
 ) -> Tensor:
     """[num_samples, B, T]: independent paths, each drawn in proportion to exp(score), with -1 as in `viterbi`."""
     chain = checked_chain(emissions, transitions, initial, final, mask, lengths)
-    samples = checked_integer("num_samples", num_samples, least=0)
-    check_generator(generator, emissions)
-    paths: Tensor = FUNCTIONS.sample(samples, generator, *chain)
+    paths: Tensor = FUNCTIONS.sample(*checked_draws(num_samples, generator, emissions), *chain)
     return paths
 
 

@@ -13,10 +13,11 @@ namespace sparring::binding {
 namespace {
 
 // In the order of `DType`.
-const std::array<int32_t, 9>& torch_dtypes() {
-  static const std::array codes{aoti_torch_dtype_float32(),  aoti_torch_dtype_float64(), aoti_torch_dtype_float16(),
-                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int64(),   aoti_torch_dtype_int32(),
-                                aoti_torch_dtype_int8(),     aoti_torch_dtype_uint8(),   aoti_torch_dtype_bool()};
+const std::array<int32_t, 10>& torch_dtypes() {
+  static const std::array codes{aoti_torch_dtype_float32(),      aoti_torch_dtype_float64(), aoti_torch_dtype_float16(),
+                                aoti_torch_dtype_bfloat16(),     aoti_torch_dtype_int64(),   aoti_torch_dtype_int32(),
+                                aoti_torch_dtype_int8(),         aoti_torch_dtype_uint8(),   aoti_torch_dtype_bool(),
+                                aoti_torch_dtype_float8_e4m3fn()};
   return codes;
 }
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from sparring._matmul.banded import Banded
 from sparring._operator.checks import check_float_tensor, check_like, float32_under_autocast
 from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_lengths, checked_score
+from sparring._structure.checks import checked_end, checked_lengths, checked_score, is_1_or
 
 
 def checked_chain(
@@ -30,35 +30,18 @@ def checked_chain(
     stored = checked_score("transitions", transitions.data if is_banded else transitions, "emissions", emissions)
     shape = tuple(transitions.shape)
     edges = steps - 1 if steps > 0 else 0
-    leads = len(shape) == 2 or (len(shape) == 4 and _is_1_or(shape[0], sequences) and _is_1_or(shape[1], edges))
+    leads = len(shape) == 2 or (len(shape) == 4 and is_1_or(shape[0], sequences) and is_1_or(shape[1], edges))
     if not leads or shape[-2:] != (states, states):
         raise ValueError(
             f"transitions: expected the shape [states, states] = ({states}, {states}) or [sequences, steps - 1, "
             f"states, states] = ({sequences} or 1, {edges} or 1, {states}, {states}), got {shape}"
         )
-    initial, final = _checked_end("initial", initial, emissions), _checked_end("final", final, emissions)
+    initial, final = checked_end("initial", initial, emissions), checked_end("final", final, emissions)
     if mask is not None:
         check_like("mask", mask, (torch.bool,), ("sequences, steps", (sequences, steps)), "emissions", emissions)
     if lengths is not None:
         initial, mask = _with_lengths(emissions, initial, mask, lengths)
     return emissions, stored, initial, final, mask, transitions.lower if is_banded else None
-
-
-def _is_1_or(size: int, other: int) -> bool:
-    return size == 1 or size == other
-
-
-def _checked_end(name: str, end: MaybeTensor, emissions: Tensor) -> MaybeTensor:
-    if end is None:
-        return None
-    end = checked_score(name, end, "emissions", emissions)
-    sequences, _, states = emissions.shape
-    if tuple(end.shape) != ((states,) if end.dim() == 1 else (sequences, states)):
-        raise ValueError(
-            f"{name}: expected the shape [states] = ({states},) or [sequences, states] = ({sequences}, {states}), "
-            f"got {tuple(end.shape)}"
-        )
-    return end
 
 
 def _with_lengths(emissions: Tensor, initial: MaybeTensor, mask: MaybeTensor, lengths: Tensor) -> tuple[Any, Tensor]:

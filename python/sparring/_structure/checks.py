@@ -1,11 +1,21 @@
 """The checks that every structure's arguments share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparring._operator.checks import FLOATS, Shape, check_like, check_shape, check_tensor, float32_under_autocast
+from sparring._operator.checks import (
+    FLOATS,
+    Shape,
+    check_generator,
+    check_like,
+    check_shape,
+    check_tensor,
+    checked_integer,
+    float32_under_autocast,
+)
 from sparring._operator.modes import is_captured
 from sparring._operator.private import is_transformed
 
@@ -16,6 +26,30 @@ def checked_score(name: str, value: Tensor, first_name: str, first: Tensor) -> T
     """A tensor of any float type on the device of the first score, as autocast leaves it."""
     check_like(name, value, FLOATS, None, first_name, first)
     return float32_under_autocast(value)
+
+
+def is_1_or(size: int, other: int) -> bool:
+    return size == 1 or size == other
+
+
+def checked_end(name: str, end: Tensor | None, emissions: Tensor, axis: str = "states") -> Tensor | None:
+    """The scores of a sequence's first or last state."""
+    if end is None:
+        return None
+    end = checked_score(name, end, "emissions", emissions)
+    sequences, _, states = emissions.shape
+    if tuple(end.shape) != ((states,) if end.dim() == 1 else (sequences, states)):
+        raise ValueError(
+            f"{name}: expected the shape [{axis}] = ({states},) or [sequences, {axis}] = ({sequences}, {states}), "
+            f"got {tuple(end.shape)}"
+        )
+    return end
+
+
+def checked_draws(num_samples: int, generator: torch.Generator | None, first: Tensor) -> tuple[int, Any]:
+    """What `Functions.sample` takes before the structure's arguments."""
+    check_generator(generator, first)
+    return checked_integer("num_samples", num_samples, least=0), generator
 
 
 def is_readable(integers: Tensor) -> bool:

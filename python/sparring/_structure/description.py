@@ -56,7 +56,7 @@ class Structure:
     @classmethod
     def of(cls, *arguments: Any) -> Self:
         """From a user's checked arguments, of which the scores come first and have one compute type."""
-        raise NotImplementedError
+        return cls(*arguments)
 
     def is_piecewise_linear(self) -> bool:
         """Whether its total is the best score, as at a temperature of 0."""

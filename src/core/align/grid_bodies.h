@@ -1,8 +1,8 @@
 // The small kernels of grids and local alignments.
 #pragma once
 
-#include "core/align/stacks.h"
 #include "core/align/walks.h"
+#include "core/base/stacks.h"
 #include "core/math/random.h"
 
 namespace sparring::align {

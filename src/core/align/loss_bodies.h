@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/align/class_rows.h"
-#include "core/align/stacks.h"
 #include "core/align/transcripts.h"
+#include "core/base/stacks.h"
 
 namespace sparring::align {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/align/lattice.h"
+#include "core/base/items.h"
 
 namespace sparring::align {
 
@@ -34,16 +35,6 @@ SPARRING_INLINE void with_stored(DType dtype, const Visit& visit) {
 template <class To, class From>
 SPARRING_INLINE To cast(From x) {
   return static_cast<To>(static_cast<std::conditional_t<HalfType<To> || HalfType<From>, float, To>>(x));
-}
-
-// One element of any float dtype.
-SPARRING_INLINE double read(const AnyMatrices& source, int64_t matrix, int64_t row, int64_t column) {
-  return source.dtype == DType::float64 ? source.load<double>(matrix, row, column)
-                                        : source.load<float>(matrix, row, column);
-}
-SPARRING_INLINE void write(const AnyMatrices& target, int64_t matrix, int64_t row, int64_t column, double x) {
-  target.dtype == DType::float64 ? target.store(matrix, row, column, x)
-                                 : target.store(matrix, row, column, static_cast<float>(x));
 }
 
 // A score for each cell, or else one number for all.

@@ -25,6 +25,8 @@ std::string describe(DType dtype) {
       return "uint8";
     case DType::boolean:
       return "bool";
+    case DType::float8_e4m3fn:
+      return "float8_e4m3fn";
   }
   return "an unknown dtype";
 }

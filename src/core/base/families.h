@@ -9,6 +9,6 @@ template <class... Tables>
 using TableGetters = std::tuple<const Tables& (*)()...>;
 
 using Families = TableGetters<struct MatmulKernels, struct LinearKernels, struct BlockKernels, struct ChainKernels,
-                              struct ClosureKernels, struct AlignKernels>;
+                              struct ClosureKernels, struct AlignKernels, struct SegmentKernels, struct TreeKernels>;
 
 }  // namespace sparring

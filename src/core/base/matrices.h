@@ -108,6 +108,7 @@ SPARRING_INLINE int64_t size_of(DType dtype) {
     case DType::int8:
     case DType::uint8:
     case DType::boolean:
+    case DType::float8_e4m3fn:
       break;
   }
   return 1;
@@ -162,6 +163,7 @@ struct AnyMatrices : Layout {
         case DType::int8:
         case DType::uint8:
         case DType::boolean:
+        case DType::float8_e4m3fn:
           break;
       }
     }
@@ -185,6 +187,7 @@ struct AnyMatrices : Layout {
         case DType::int8:
         case DType::uint8:
         case DType::boolean:
+        case DType::float8_e4m3fn:
           break;
       }
     }
@@ -219,6 +222,7 @@ void with_storage_type(DType dtype, const Visit& visit) {
       return visit(int8_t{});
     case DType::uint8:
     case DType::boolean:
+    case DType::float8_e4m3fn:
       return visit(uint8_t{});
   }
 }

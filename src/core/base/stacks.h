@@ -3,7 +3,7 @@
 
 #include "core/base/checks.h"
 
-namespace sparring::align {
+namespace sparring {
 
 // [item, layer, row, column]. The matrices are layer 0.
 struct Stacks : AnyMatrices {
@@ -27,4 +27,4 @@ inline Stacks stacks_of(const Arguments& arguments, const char* argument, const 
   return stacks;
 }
 
-}  // namespace sparring::align
+}  // namespace sparring

@@ -1,0 +1,1 @@
+"""The private parts of `sparring.spans` and `sparring.arcs`."""

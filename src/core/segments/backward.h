@@ -1,0 +1,230 @@
+// The backward walk. The flow that reaches a segment's end waits in a ring, and goes to its starts one step at a time.
+#pragma once
+
+#include "core/segments/walks.h"
+
+namespace sparring::segments {
+
+// `outlets` is [0, item, element]: a row for each step, with the outlets of the segments that end there.
+template <class Value, class Crew>
+class Backward : public Walk<Value, Crew> {
+  using Base = Walk<Value, Crew>;
+  using Base::kSlots, Base::kTeam, Base::kTerms, Base::model_;
+  using Rows = Chart<Value>;
+  using Flow = typename Value::Linear;
+  // Sums over steps join the gradients after kFlushSteps, so that their rounding does not grow with the item.
+  static constexpr int kChunk = 32, kFlushSteps = 16 * kChunk;
+
+ public:
+  using typename Base::T;
+  using typename Base::V;
+
+  template <class Memory>
+  SPARRING_INLINE Backward(const Model& model, Memory& arena)
+      : Base(model, arena),
+        rings_(arena.template take<Aligned<Slot>>(int64_t{this->groups_} * model.longest)),
+        transition_sums_(arena.template take<V>(int64_t{this->groups_} * this->padded_)),
+        duration_sums_(arena.template take<V>(model.shares_durations() ? int64_t{this->groups_} * model.longest : 0)),
+        stage_(arena.template take<T>(Crew::kStages ? int64_t{4} * kChunk * Base::kParts * model.labels : 0)) {}
+
+  // Comes before `run`, for each step. It clears the step's gradients, and adds up the segments that end at it in the
+  // order in which `run` meets them: only then do their shares add up to 1 at any magnitude.
+  template <class Team>
+  SPARRING_INLINE static void prepare(const Model& model, const Team& team, int64_t item, int step,
+                                      const Matrices<T>& outlets) {
+    const Rows chart = model.chart<Value>(item);
+    const int steps = model.lengths.of(item);
+    const V blank = V{} + (steps < 0 ? kNaN<T> : 0);
+    for (int group = team.rank; group < ceil_div(model.labels, Crew::kWidth); group += team.size) {
+      const auto place = Crew::place(group, model.labels);
+      const auto clear = [&](const AnyMatrices& gradient, int64_t matrix, int64_t first, int64_t end) {
+        for (int64_t row = first; row < end && gradient; ++row) place.write(gradient, matrix, row, blank);
+      };
+      const Parts& out = model.gradients;
+      clear(out.emissions, item, step, step + 1);
+      if (step == 0 || !model.shares_durations()) clear(model.durations(out, step), item, 0, out.durations.rows);
+      if (step == 0) {
+        clear(out.transitions, item, 0, model.labels);
+        clear(out.initial, 0, item, item + 1), clear(out.final, 0, item, item + 1);
+      }
+      if (step >= steps) continue;
+      Total<Value> total = no_terms<Value>();
+      Value run = Value::one();
+      for (int k = 0; k < at_most(model.longest, step + 1); ++k) {
+        const int first = step - k;
+        run = normalised(run * chart.row(Rows::emitted, first).template load<Value>(place));
+        const auto duration = value_at<Value>(model.durations(model.scores, first),
+                                              model.durations(model.tangents, first), item, k, place);
+        add_terms(total, {(chart.start(first, place) * duration) * run});
+      }
+      outlet_row(chart, outlets, item, step).store(place, Outlet<Value>::of(total));
+    }
+  }
+
+  SPARRING_INLINE void run(const Crew& crew, int64_t item, const Matrices<T>& outlets) const {
+    const int steps = model_.lengths.of(item);
+    const Rows chart = model_.template chart<Value>(item);
+    const auto factor = static_cast<T>(model_.factor(item, chart.total()));
+    if (steps <= 0 || factor == 0) return;
+    this->fill_tables(crew, item, true);
+    flush(crew, item, 0, false);
+    const auto closing = Outlet<typename Base::Scalar>::of(this->closing_total(crew, item));
+    for (int first = (steps - 1) / kChunk * kChunk; first >= 0; first -= kChunk) {
+      const int end = at_most(first + kChunk, steps), size = kChunk * chart.row_size();
+      const auto stage = [&](int number, CellRow<T> row) {
+        return crew.stage(Crew::kStages ? stage_ + number * size : nullptr, row, (end - first) * chart.row_size());
+      };
+      const Chunk chunk{stage(0, chart.row(Rows::emitted, first)),
+                        stage(1, chart.row(Rows::arrivals, first)),
+                        stage(2, chart.row(Rows::ends, first)),
+                        stage(3, outlet_row(chart, outlets, item, first)),
+                        first,
+                        end,
+                        steps,
+                        factor,
+                        closing};
+      crew.await_stages();
+      model_.shares_durations() ? cross<true>(crew, item, chunk) : cross<false>(crew, item, chunk);
+      if (first % kFlushSteps == 0) flush(crew, item, factor, true);
+    }
+  }
+
+ private:
+  // Of the segments with one end: their emissions from the current step on, and the flow of those that start no later.
+  // What is left below `floor` is rounding.
+  struct Slot {
+    Value run;
+    Outlet<Value> outlet;
+    Flow left;
+    V floor;
+  };
+  struct Chunk {
+    CellRow<T> emitted, arrivals, ends, outlets;
+    int first, end, steps;
+    T factor;
+    Outlet<typename Base::Scalar> closing;
+  };
+
+  SPARRING_INLINE static CellRow<T> outlet_row(const Rows& chart, const Matrices<T>& outlets, int64_t item, int step) {
+    return {&outlets(0, item, int64_t{step} * chart.row_size()), chart.labels};
+  }
+  [[nodiscard]] SPARRING_INLINE Aligned<Slot>* ring(int group) const {
+    return rings_ + int64_t{group} * model_.longest;
+  }
+
+  // Each sum belongs to one member.
+  SPARRING_INLINE void flush(const Crew& crew, int64_t item, T factor, bool has_sums) const {
+    this->for_groups(crew, [&](int group, auto place) {
+      const auto hand_over = [&](V* sums, int count, int rows, const AnyMatrices& gradient) {
+        for (int row = crew.team.rank; row < count; row += kTeam) {
+          V& sum = sums[int64_t{group} * count + row];
+          if (has_sums && gradient && row < rows)
+            place.write(gradient, item, row, place.read(gradient, item, row, T{}) + sum * factor);
+          sum = V{};
+        }
+      };
+      hand_over(transition_sums_, this->padded_, model_.labels, model_.gradients.transitions.transposed());
+      if (model_.shares_durations())
+        hand_over(duration_sums_, model_.longest, model_.longest, model_.gradients.durations);
+    });
+  }
+
+  template <bool Shared>
+  SPARRING_INLINE void cross(const Crew& crew, int64_t item, const Chunk& chunk) const {
+    constexpr T kRounding = 8 * std::numeric_limits<T>::epsilon();
+    const Parts& out = model_.gradients;
+    const int rank = crew.team.rank, row_size = Base::kParts * model_.labels;
+    for (int step = chunk.end - 1, head = step % model_.longest; step >= chunk.first;
+         --step, head = (head == 0 ? model_.longest : head) - 1) {
+      if constexpr (!Shared) this->prefetch_durations(crew, item, step - 4);
+      const int open = at_most(model_.longest, chunk.steps - step), offset = (step - chunk.first) * row_size;
+      this->for_groups(crew, [&](int group, auto place) {
+        const auto emission = chunk.emitted.from(offset).template load<Value>(place);
+        const auto arrival = chunk.arrivals.from(offset).template load<Total<Value>>(place);
+        const auto end = chunk.ends.from(offset).template load<Value>(place);
+        const auto own = chunk.outlets.from(offset).template load<Outlet<Value>>(place);
+        const Value start = sum_in(arrival);
+        const auto way_back = Outlet<Value>::of(arrival);
+        const Flow ending =
+            step + 1 < chunk.steps ? leave(crew, step, group, end) : close(crew, item, chunk, end, place);
+        const Slot fresh{Value::one(), own.fed(ending), ending, value_of(ending) * kRounding};
+        Flow starting{};
+        V covering{};
+        SPARRING_NO_UNROLL
+        for (int shortest = rank; shortest < open; shortest += kSlots * kTeam) {
+          Slot slots[kSlots];
+          V shares[kSlots];
+          SPARRING_UNROLL
+          for (int n = 0; n < kSlots; ++n) {
+            const bool is_open = shortest + n * kTeam < open;
+            const int k = is_open ? shortest + n * kTeam : shortest;
+            Slot& slot = slots[n] = n == 0 && k == 0 ? fresh : Slot(ring(group)[this->slot_at(head, k)]);
+            slot.run = normalised(slot.run * emission);
+            const Flow flow =
+                slot.outlet.flow_to((start * this->template duration<Shared>(item, step, k, group, place)) * slot.run);
+            const auto has_more =
+                (value_of(slot.left) - value_of(flow) > slot.floor) & (slot.run.exponent > -kInfinity<T>);
+            if (is_open)
+              starting = starting + flow, covering += has_more ? last_part_of(slot.left) : last_part_of(flow);
+            slot.left = either<V>(has_more, slot.left + flow * constant<Flow>(V{} - 1), Flow{});
+            shares[n] = last_part_of(flow);
+          }
+          SPARRING_UNROLL
+          for (int n = 0; n < kSlots; ++n) {
+            const int k = shortest + n * kTeam;
+            if (k >= open) break;
+            ring(group)[this->slot_at(head, k)] = slots[n];
+            if constexpr (Shared) {
+              duration_sums_[int64_t{group} * model_.longest + k] += shares[n];
+            } else if (out.durations) {
+              place.write(model_.durations(out, step), item, k, shares[n] * chunk.factor);
+            }
+          }
+        }
+        starting = team_sum(crew.team, starting), covering = crew.team.sum(covering);
+        if (rank != 0) return;
+        this->exchange(step).store(place, way_back.fed(starting));
+        if (out.emissions) place.write(out.emissions, item, step, covering * chunk.factor);
+        if (step == 0 && out.initial) place.write(out.initial, 0, item, last_part_of(starting) * chunk.factor);
+      });
+      crew.meet();
+    }
+  }
+
+  // The flow from a group's ends to the next step's starts.
+  [[nodiscard]] SPARRING_INLINE Flow leave(const Crew& crew, int step, int group, const Value& end) const {
+    V* const sums = transition_sums_ + int64_t{group} * this->padded_;
+    Flow total{};
+    SPARRING_NO_UNROLL
+    for (int first = 0; first < this->padded_; first += kTerms * kTeam) {
+      V grown[kTerms];
+      SPARRING_UNROLL
+      for (int n = 0; n < kTerms; ++n) {
+        const int next = first + n * kTeam + crew.team.rank;
+        const auto outlet = this->exchange(step + 1).template load<Outlet<Value>>(crew.all(next));
+        const Flow flow = outlet.flow_to(end * Value(this->transitions(group)[next]));
+        total = total + flow, grown[n] = sums[next] + last_part_of(flow);
+      }
+      SPARRING_UNROLL
+      for (int n = 0; n < kTerms; ++n) sums[first + n * kTeam + crew.team.rank] = grown[n];
+    }
+    return team_sum(crew.team, total);
+  }
+
+  template <class Place>
+  [[nodiscard]] SPARRING_INLINE Flow close(const Crew& crew, int64_t item, const Chunk& chunk, const Value& end,
+                                           const Place& place) const {
+    const auto parts = reinterpret_bits<PartsOf<decltype(chunk.closing), T>>(chunk.closing);
+    const auto outlet = CellRow<const T>(parts.part, 1).template load<Outlet<Value>>(crew.all(0));
+    const Flow flow = outlet.flow_to(end * value_at<Value>(model_.scores.final, model_.tangents.final, 0, item, place));
+    if (crew.team.rank == 0 && model_.gradients.final)
+      place.write(model_.gradients.final, 0, item, last_part_of(flow) * chunk.factor);
+    return flow;
+  }
+
+  Aligned<Slot>* const rings_;
+  V *const transition_sums_, *const duration_sums_;
+  T* const stage_;
+};
+
+}  // namespace sparring::segments

@@ -1,0 +1,18 @@
+// What a back end does for semi-Markov models. docs/segments.md describes the method.
+#pragma once
+
+#include "core/base/bodies.h"
+#include "core/segments/bodies.h"
+
+namespace sparring {
+
+// No problem is without items.
+struct SegmentKernels {
+  // Fills the charts, and reports the totals.
+  void (*forward)(const Call&, const segments::Model&);
+  // Writes the gradients, from filled charts. There are steps and labels.
+  void (*backward)(const Call&, const segments::Model&);
+  Runners<segments::FindLinks, segments::FollowLinks, segments::ScoreCuts, segments::CountParts> run;
+};
+
+}  // namespace sparring

@@ -1,0 +1,149 @@
+// The recurrence of segments, forward and backward, for any value type. docs/segments.md describes the method.
+//
+// An item belongs to a *crew*, whose teams take *groups* of labels: one label on a GPU, and a vector of them on a CPU.
+// A team's members share out the previous labels and the durations.
+//
+//   kWidth, kTeamSize, kGroupsInStep   the labels of a group; a team's members; the teams that make each call together
+//   team, index, count, meet()         as in core/math/teams.h
+//   place(group, labels), all(index)   the group's labels, and one label in every lane
+//   kStages, stage(buffer, rows, n)    rows where they are quick to read: there after `await_stages`
+//   prefetch(matrices, ...)            a hint
+#pragma once
+
+#include "core/segments/model.h"
+
+#ifdef __CUDA_ARCH__
+#define SPARRING_NO_UNROLL _Pragma("unroll 1")
+#else
+#define SPARRING_NO_UNROLL
+#endif
+
+namespace sparring::segments {
+
+// Hands out a crew's memory, in pieces that are aligned to 64 bytes.
+struct Arena {
+  char* next;
+
+  template <class Whole>
+  SPARRING_INLINE Whole* take(int64_t count) {
+    char* const first = next;
+    next += round_up<int64_t>(count * sizeof(Whole), 64);
+    return reinterpret_cast<Whole*>(first);
+  }
+};
+
+// Stands in for an arena, to find its size.
+struct ArenaSize {
+  int64_t bytes = 0;
+
+  template <class Whole>
+  SPARRING_INLINE Whole* take(int64_t count) {
+    bytes += round_up<int64_t>(count * sizeof(Whole), 64);
+    return nullptr;
+  }
+  template <class Walk>
+  static int64_t of(const Model& model) {
+    ArenaSize size;
+    [[maybe_unused]] const Walk walk(model, size);
+    return size.bytes;
+  }
+};
+
+// What the two directions share.
+template <class Value, class Crew>
+class Walk {
+ public:
+  using T = typename Value::T;
+  using V = typename Value::V;
+  using Scalar = Rebound<Value, ScalarMath<T>>;
+  static constexpr int kParts = parts_of(Value::kKind), kTeam = Crew::kTeamSize;
+  // How many terms, and how many slots, a member has in flight.
+  static constexpr int kTerms = kParts == 3 ? 1 : 3, kSlots = kParts == 3 || kTeam == 1 ? 1 : 2;
+
+  SPARRING_INLINE static int groups_for(int labels) {
+    return round_up(ceil_div(labels, Crew::kWidth), Crew::kGroupsInStep);
+  }
+
+ protected:
+  template <class Memory>
+  SPARRING_INLINE Walk(const Model& model, Memory& arena)
+      : model_(model),
+        groups_(groups_for(model.labels)),
+        padded_(round_up(model.labels, kTerms * kTeam)),
+        transitions_(arena.template take<Aligned<Value>>(int64_t{groups_} * padded_)),
+        durations_(
+            arena.template take<Aligned<Value>>(model.shares_durations() ? int64_t{groups_} * model.longest : 0)),
+        exchange_(arena.template take<T>(2 * kParts * padded_)) {}
+
+  // Calls visit(group, place) for the team's groups.
+  template <class Visit>
+  SPARRING_INLINE void for_groups(const Crew& crew, const Visit& visit) const {
+    SPARRING_NO_UNROLL
+    for (int group = crew.index; group < groups_; group += crew.count) visit(group, crew.place(group, model_.labels));
+  }
+
+  // The transitions into each group's labels, or with `outward` those out of them.
+  SPARRING_INLINE void fill_tables(const Crew& crew, int64_t item, bool outward) const {
+    const auto turned = [&](const Parts& parts) {
+      return outward ? parts.transitions.transposed() : parts.transitions;
+    };
+    for_groups(crew, [&](int group, auto place) {
+      for (int other = crew.team.rank; other < padded_; other += kTeam) {
+        transitions(group)[other] =
+            other < model_.labels ? value_at<Value>(turned(model_.scores), turned(model_.tangents), item, other, place)
+                                  : Value::zero();
+      }
+      for (int k = crew.team.rank; k < model_.longest && model_.shares_durations(); k += kTeam)
+        durations_[int64_t{group} * model_.longest + k] = read_duration(item, 0, k, place);
+    });
+    for (int label = crew.index * kTeam + crew.team.rank; label < padded_; label += crew.count * kTeam) {
+      exchange(0).store(Label{label}, Scalar::zero());
+      exchange(1).store(Label{label}, Scalar::zero());
+    }
+  }
+
+  template <class Place>
+  [[nodiscard]] SPARRING_INLINE Value read_duration(int64_t item, int step, int k, const Place& place) const {
+    return value_at<Value>(model_.durations(model_.scores, step), model_.durations(model_.tangents, step), item, k,
+                           place);
+  }
+  template <bool Shared, class Place>
+  [[nodiscard]] SPARRING_INLINE Value duration(int64_t item, int step, int k, int group, const Place& place) const {
+    if constexpr (Shared) {
+      return durations_[int64_t{group} * model_.longest + k];
+    } else {
+      return read_duration(item, step, k, place);
+    }
+  }
+  SPARRING_INLINE void prefetch_durations(const Crew& crew, int64_t item, int step) const {
+    if (step >= 0 && step < model_.lengths.most) crew.prefetch(model_.durations(model_.scores, step), item);
+  }
+
+  [[nodiscard]] SPARRING_INLINE Total<Scalar> closing_total(const Crew& crew, int64_t item) const {
+    Total<Scalar> total = no_terms<Scalar>();
+    for (int label = crew.team.rank; label < model_.labels; label += kTeam)
+      add_terms(total, {closing_term<Scalar>(model_, item, label)});
+    return team_total(crew.team, total);
+  }
+
+  [[nodiscard]] SPARRING_INLINE Aligned<Value>* transitions(int group) const {
+    return transitions_ + int64_t{group} * padded_;
+  }
+  // What a step hands to the next.
+  [[nodiscard]] SPARRING_INLINE CellRow<T> exchange(int step) const {
+    return {exchange_ + (step & 1) * kParts * padded_, padded_};
+  }
+  // A ring has a slot for each step at which an open segment may end. `head` is that of the current step.
+  [[nodiscard]] SPARRING_INLINE int slot_at(int head, int k) const {
+    return head + k - (head + k >= model_.longest ? model_.longest : 0);
+  }
+
+  const Model& model_;
+  const int groups_, padded_;
+
+ private:
+  Aligned<Value>*const transitions_, *const durations_;
+  T* const exchange_;
+};
+
+}  // namespace sparring::segments

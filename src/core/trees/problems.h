@@ -1,0 +1,18 @@
+// What a back end does for parse trees. docs/trees.md describes the method.
+#pragma once
+
+#include "core/base/bodies.h"
+#include "core/trees/bodies.h"
+
+namespace sparring {
+
+// No problem is without items.
+struct TreeKernels {
+  // Fills the charts, and reports the totals.
+  void (*inside)(const Call&, const trees::Parse&);
+  // Writes the gradient of each part that a tree can have, from charts with totals.
+  void (*outside)(const Call&, const trees::Parse&);
+  Runners<trees::FollowTree, trees::ScoreTrees, trees::CountParts> run;
+};
+
+}  // namespace sparring

@@ -1,0 +1,108 @@
+// The GPU's schedule for segments. A block has an item, and some lanes of a warp have a label.
+#pragma once
+
+#include "core/segments/problems.h"
+#include "core/segments/walks.h"
+#include "cuda/ptx/copies.cuh"
+#include "cuda/ptx/hints.cuh"
+#include "cuda/reduce/teams.cuh"
+
+namespace sparring::cuda {
+
+// As core/segments/walks.h describes it.
+template <int TeamSize, bool InShared>
+struct LabelCrew {
+  static constexpr int kWidth = 1, kTeamSize = TeamSize, kGroupsInStep = kWarp / TeamSize;
+  static constexpr bool kStages = InShared;
+  Team team;
+  int index, count;
+
+  __device__ static LabelCrew of_block() {
+    return {Team::in_step(TeamSize), static_cast<int>(threadIdx.x) / TeamSize, static_cast<int>(blockDim.x) / TeamSize};
+  }
+  __device__ static segments::Label place(int group, int labels) { return {group, group < labels}; }
+  __device__ static segments::Label all(int label) { return {label}; }
+  template <class T>
+  __device__ static T first_lane(T value) {
+    return value;
+  }
+  template <class T>
+  __device__ static CellRow<T> stage(T* buffer, CellRow<T> rows, int size) {
+    if constexpr (!InShared) return rows;
+    for (int n = threadIdx.x; n < size; n += blockDim.x) copy_async(buffer + n, rows.data + n);
+    return {buffer, rows.part_stride};
+  }
+  __device__ static void await_stages() {
+    if constexpr (InShared) await_all_copies();
+    meet();
+  }
+  __device__ static void meet() { __syncthreads(); }
+  __device__ static void prefetch(const AnyMatrices& matrices, int64_t matrix) {
+    if (matrices.column_stride != 1 || matrices.row_stride != matrices.columns) return;
+    const auto* const first = static_cast<const char*>(matrices.block(matrix, 0, 0, 1, 1).data);
+    const int64_t bytes = matrices.rows * matrices.columns * size_of(matrices.dtype);
+    for (int64_t offset = threadIdx.x * 32; offset < bytes; offset += blockDim.x * 32) cuda::prefetch(first + offset);
+  }
+};
+
+template <class Walk>
+inline constexpr int kMostWalkThreads = sizeof(typename Walk::T) == 4 ? 1024 : 512;
+
+template <class Walk, class... Others>
+__global__ void __launch_bounds__(kThreads)
+    prepare_kernel(const __grid_constant__ segments::Model model, const Numbering steps, int size_bits,
+                   const Others... others) {
+  await_earlier_kernels();
+  if (const int64_t number = global_thread() >> size_bits; number < steps.count()) {
+    const Position at = steps[number];
+    Walk::prepare(model, Team::apart(1 << size_bits), at.row, static_cast<int>(at.column), others...);
+  }
+}
+
+template <class Walk, class Crew, class... Others>
+__global__ void __launch_bounds__(kMostWalkThreads<Walk>)
+    walk_kernel(const __grid_constant__ segments::Model model, char* memory, int64_t bytes, const Others... others) {
+  await_earlier_kernels();
+  segments::Arena arena{Crew::kStages ? dynamic_shared<char>() : memory + blockIdx.x * bytes};
+  Walk(model, arena).run(Crew::of_block(), blockIdx.x, others...);
+}
+
+// Returns false if the crew's memory is to be shared memory, and does not fit there.
+template <class Walk, class Crew, class... Others>
+bool launch_walk(const Call& call, const segments::Model& model, const Others&... others) {
+  const int64_t bytes = segments::ArenaSize::of<Walk>(model);
+  if (Crew::kStages && bytes > gpu(call).most_shared_bytes) return false;
+  const int warps = at_least(Walk::groups_for(model.labels) / Crew::kGroupsInStep, 1);
+  const int rounds = ceil_div(warps, kMostWalkThreads<Walk> / kWarp);
+  Grid grid{model.items(), ceil_div(warps, rounds) * kWarp, Crew::kStages ? static_cast<int>(bytes) : 0};
+  grid.most_shared_bytes = gpu(call).most_shared_bytes;
+  const auto memory = Crew::kStages ? nullptr : call.allocate(model.items() * bytes);
+  call.note(Crew::kStages ? "walk in shared memory" : "walk in global memory", {Crew::kTeamSize});
+  launch<walk_kernel<Walk, Crew, Others...>>(call, early(call, grid), model, static_cast<char*>(memory.get()), bytes,
+                                             others...);
+  return true;
+}
+
+template <template <class, class> class Walk, class Value, class... Others>
+void walk_segments(const Call& call, const segments::Model& model, const Others&... others) {
+  using Narrow = LabelCrew<8, true>;
+  using Wide = LabelCrew<kWarp, true>;
+  using Roomy = LabelCrew<kWarp, false>;
+  if (const Numbering steps({1, model.items(), model.lengths.most}); steps.count() > 0) {
+    const int size_bits = std::bit_width<unsigned>(std::clamp(ceil_div(model.labels, 3), 1, kWarp) - 1);
+    launch<prepare_kernel<Walk<Value, Narrow>, Others...>>(
+        call, early(call, {ceil_div(steps.count() << size_bits, kThreads)}), model, steps, size_bits, others...);
+  }
+  // Whole warps pay where there are many durations for each label.
+  if (model.longest <= 64 || model.labels > 64) {
+    if (launch_walk<Walk<Value, Narrow>, Narrow>(call, model, others...)) return;
+  } else if (launch_walk<Walk<Value, Wide>, Wide>(call, model, others...)) {
+    return;
+  }
+  launch_walk<Walk<Value, Roomy>, Roomy>(call, model, others...);
+}
+
+void walk_forward(const Call& call, const segments::Model& model);
+void walk_backward(const Call& call, const segments::Model& model);
+
+}  // namespace sparring::cuda

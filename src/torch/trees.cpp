@@ -1,0 +1,45 @@
+// The kernels of parse trees for PyTorch.
+#include "sparring/trees.h"
+
+#include "torch/structures.h"
+
+namespace sparring::binding {
+namespace {
+
+struct OnTrees {
+  static constexpr size_t kScores = 1, kDerivations = 1;
+
+  static std::array<std::optional<View>, 1> scores_of(const Sentences& sentences) { return {sentences.scores}; }
+  template <class... Count>
+  static std::tuple<Tensor> derivation(const Sentences& sentences, Count... count) {
+    const View& scores = sentences.scores;
+    const int64_t items = scores.sizes[0], words = scores.sizes[1];
+    return sentences.kind == TreeKind::spans
+               ? allocate(std::array{items, count..., words, words}, DType::boolean, scores.device)
+               : allocate(std::array{items, count..., words}, DType::int64, scores.device);
+  }
+};
+
+struct OnSpans : OnTrees {
+  static Sentences of(const Tensor& scores, const MaybeTensor& lengths) {
+    return {TreeKind::spans, view_of(scores), view_of(lengths)};
+  }
+};
+
+struct OnArcs : OnTrees {
+  static Sentences of(const Tensor& scores, const MaybeTensor& lengths, bool single_root) {
+    return {single_root ? TreeKind::arcs : TreeKind::forest, view_of(scores), view_of(lengths)};
+  }
+};
+
+void register_kernels(Library& library) {
+  StructureKernels<OnSpans>::register_as(library, "spans");
+  StructureKernels<OnArcs>::register_as(library, "arcs");
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
+
+}  // namespace sparring::binding
