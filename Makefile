@@ -10,6 +10,8 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2
 AVAILABLE_ISAS := sed -n 's/^CPU sets available: *//p'
+# The sets beyond avx512 differ from it in these alone.
+LAYER_TESTS := tests/python/linear/test_linear.py tests/python/blocks
 NATIVE = $(shell find include src tests/cpp examples/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo docs test sanitize sanitized-build install lint lint-python lint-native format
@@ -25,6 +27,7 @@ test: install
 	isas=$$(echo "$$info" | $(AVAILABLE_ISAS)); test -n "$$isas"; \
 	for isa in $$isas; do \
 	  echo "== CPU, $$isa"; \
+	  case $$isa in avx512_*|amx) SPARRING_CPU_ISA=$$isa $(PYTEST) -m "not glue" --device=cpu $(LAYER_TESTS); continue;; esac; \
 	  SPARRING_CPU_ISA=$$isa ctest --test-dir $(BUILD) --output-on-failure --no-tests=error; \
 	  SPARRING_CPU_ISA=$$isa $(PYTEST) -m "not glue" --device=cpu; \
 	done; \
@@ -71,7 +74,7 @@ lint-native: .venv/lint.ready
 format: .venv/lint.ready
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format --quiet
-	$(BIN)/clang-format -i $(NATIVE)
+	@$(BIN)/clang-format -i $(NATIVE)
 
 .venv/%.ready: requirements-%.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

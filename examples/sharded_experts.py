@@ -14,7 +14,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from sparring.nn import BlockSparseLinear
+import sparring
 
 WIDTH, HIDDEN, EXPERTS, TOP, TOKENS = 32, 64, 8, 2, 256
 
@@ -23,8 +23,8 @@ class Mixture(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.router = nn.Linear(WIDTH, EXPERTS)
-        self.up = BlockSparseLinear(1, WIDTH, EXPERTS, HIDDEN, bias=False, activation="gelu")
-        self.down = BlockSparseLinear(EXPERTS, HIDDEN, 1, WIDTH, bias=False)
+        self.up = nn.Parameter(torch.randn(EXPERTS, 2 * HIDDEN, WIDTH) / WIDTH**0.5)
+        self.down = nn.Parameter(torch.randn(EXPERTS, WIDTH, HIDDEN) / HIDDEN)
         self.own = range(EXPERTS)
         self.mesh: DeviceMesh | None = None
 
@@ -32,8 +32,7 @@ class Mixture(nn.Module):
         """Keeps this rank's experts alone."""
         first, end = (EXPERTS * rank // mesh.size() for rank in (mesh.get_rank(), mesh.get_rank() + 1))
         self.own, self.mesh = range(first, end), mesh
-        self.up.weight = nn.Parameter(self.up.weight.data[first:end].clone())
-        self.down.weight = nn.Parameter(self.down.weight.data[:, first:end].clone())
+        self.up, self.down = (nn.Parameter(weight.data[first:end].clone()) for weight in (self.up, self.down))
 
     def shared(self, value: Tensor) -> Tensor:
         """The same on every rank. Its gradient is the sum of theirs."""
@@ -44,8 +43,7 @@ class Mixture(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         scores, index = self.router(tokens).topk(TOP)
         index = torch.where((index >= self.own.start) & (index < self.own.stop), index - self.own.start, -1)
-        hidden = self.up(self.shared(tokens), out_index=index)
-        out: Tensor = self.down(hidden, in_index=index, in_scale=self.shared(scores.softmax(-1)))
+        out = sparring.experts(self.shared(tokens), self.up, self.down, index, self.shared(scores.softmax(-1)))
         return out if self.mesh is None else DTensor.from_local(out, self.mesh, [Partial()]).full_tensor()
 
 

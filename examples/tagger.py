@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -20,39 +19,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from sparring.nn import CRF
+from treebanks import Sentence, read_conllu
 
 UNKNOWN = 0  # the number of any feature that training did not see
-
-
-class Sentence(NamedTuple):
-    words: list[str]
-    tags: list[str]
-
-
-def read_conllu(path: Path) -> list[Sentence]:
-    """The words and their universal tags. Comments, multiword ranges and empty nodes are passed over."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: expected UTF-8, as CoNLL-U is: {error}") from None
-    sentences: list[Sentence] = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip() or line.startswith("#"):
-            continue
-        fields = line.split("\t")
-        if len(fields) != 10 or not re.fullmatch(r"\d+([-.]\d+)?", fields[0]):
-            raise ValueError(f"{path}, line {number}: expected a word's number and 9 more fields between tabs")
-        if not fields[0].isdigit():
-            continue
-        if fields[3].strip() in ("", "_"):
-            raise ValueError(f"{path}, line {number}: expected a tag in the fourth field, got {fields[3]!r}")
-        if int(fields[0]) == 1 or not sentences:
-            sentences.append(Sentence([], []))
-        sentences[-1].words.append(fields[1])
-        sentences[-1].tags.append(fields[3].strip())
-    if not sentences:
-        raise ValueError(f"{path}: expected at least one sentence, got none")
-    return sentences
 
 
 def shape_of(word: str) -> str:

@@ -2,6 +2,7 @@
 
 from sparring import _pickled_names, align, arcs, chain, integrations, nn, segments, spans  # noqa: F401
 from sparring._blocks import block_sparse_linear
+from sparring._blocks.experts import experts
 from sparring._closure import closure
 from sparring._linear import Bitmap, Sparse24, mask_2_4, masked_linear, sparse_linear
 from sparring._matmul import Banded, matmul
@@ -23,6 +24,7 @@ __all__ = [
     "compress",
     "cuda_is_available",
     "decompress",
+    "experts",
     "integrations",
     "load_compressed",
     "mask_2_4",

@@ -1,4 +1,4 @@
-"""Block-sparse layers."""
+"""Block-sparse layers, and the layer of experts."""
 
 from sparring._blocks.functions import block_sparse_linear
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import grad
 
 from sparring._bench.case import Case, Function, Peer, Run, Workload
+from sparring._blocks import bench_experts
 from sparring._blocks.functions import block_sparse_linear
 
 _MANY_EXPERTS = (8192, 2048, 1536, 128, 8)
@@ -125,4 +126,4 @@ def make_experts(case: Case) -> Workload:
     return Workload(ours, drive, check, [peer])
 
 
-SUITES = {"blocks": cases}
+SUITES = {"blocks": cases, "moe": bench_experts.cases}

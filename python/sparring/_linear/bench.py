@@ -1,5 +1,6 @@
 """The linear layers, shaped tokens x in x out, with a bias and ReLU (int8 has neither).
 
+`_frozen_train` has neither too, and adds the gradient of x.
 `bitmapNN` has NN% zeros, and `masked` a bool mask that keeps half. The default type is bfloat16 on a GPU and float32 on
 a CPU. On a GPU, each run goes through several copies of the weight, so that none is found in the cache.
 """
@@ -37,11 +38,16 @@ def _wide(*tokens: int) -> list[tuple[int, int, int]]:
 _SHAPES = {
     "sparse24": {
         "cuda": {
-            "sparse24": [(1, 4096, 4096), *_wide(16, 128, 512, 8192), (513, 4099, 14335)],
+            "sparse24": [(1, 4096, 4096), *_wide(16, 128, 512, 8192), (509, 4072, 14312), (513, 4099, 14335)],
             "sparse24_int8": _wide(16, 8192),
+            "sparse24_frozen_train": _wide(16, 512),
             "sparse24_host_time": [(1, 4096, 4096)],
         },
-        "cpu": {"sparse24": _wide(1, 16, 256), "sparse24_bfloat16": _wide(1)},
+        "cpu": {
+            "sparse24": _wide(1, 16, 256),
+            "sparse24_bfloat16": [*_wide(1, 16), (256, 4096, 2048)],
+            "sparse24_int8": [(256, 4096, 2048)],
+        },
     },
     "masked": {
         "cuda": {
@@ -57,7 +63,7 @@ _SHAPES = {
 
 def cases(family: str, device_type: str) -> list[Case]:
     return [
-        Case(name, shape, make, host_time=name.endswith("host_time"))
+        Case(name, shape, make_frozen if "frozen" in name else make, host_time=name.endswith("host_time"))
         for name, shapes in _SHAPES[family][device_type].items()
         for shape in shapes
     ]
@@ -152,6 +158,24 @@ def make(case: Case) -> Workload:
         return run
 
     return Workload(ours, drive, partial(_check, ours, x, copies[0], bias), peers, calls=len(copies))
+
+
+def make_frozen(case: Case) -> Workload:
+    tokens, columns, rows = case.shape
+    weight, x, seed = (torch.randn(shape).bfloat16() for shape in [(rows, columns), (tokens, columns), (tokens, rows)])
+    weight = weight * mask_2_4(weight.abs()) / columns**0.5
+    copies = [Copy(number, weight.clone(), packed=Sparse24.from_dense(weight)) for number in range(_COPIES)]
+
+    def trained(layer: Function, copy: Copy) -> Tensor:
+        own = x.detach().requires_grad_()
+        return torch.autograd.grad(layer(own, copy), own, seed)[0]
+
+    def check() -> None:
+        torch.testing.assert_close(ours(copies[0]).double(), seed.double() @ weight.double(), rtol=2**-7, atol=1e-3)
+
+    ours = partial(trained, lambda own, copy: sparse_linear(own, copy.packed))
+    peer = Peer("dense", partial(trained, lambda own, copy: linear(own, copy.dense)), compilable=False)
+    return Workload(ours, lambda function: lambda: list(map(function, copies)), check, [peer], calls=len(copies))
 
 
 SUITES = {family: partial(cases, family) for family in _SHAPES}

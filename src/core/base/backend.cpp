@@ -2,12 +2,20 @@
 #include "core/base/backend.h"
 
 #include <dlfcn.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "core/base/cpu_extensions.h"
 
 namespace sparring {
 
@@ -28,17 +36,35 @@ namespace {
 struct InstructionSet {
   const char* name;
   const Backend& (*backend)();
+  CpuExtension extension = CpuExtension::none;
 };
+
+#ifdef __x86_64__
+// Linux lets a process use AMX's tiles once it has asked for them.
+bool can_use_amx() {
+  constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a = 0, b = 0, c = 0, features = 0;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &features) != 0 && (features & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 std::vector<InstructionSet> runnable_instruction_sets() {
   std::vector<InstructionSet> sets{{"baseline", cpu_baseline::backend}};
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("f16c")) return sets;
   sets.push_back({"avx2", cpu_avx2::backend});
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw")) {
-    sets.push_back({"avx512", cpu_avx512::backend});
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512vl") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw")) {
+    return sets;
   }
+  sets.push_back({"avx512", cpu_avx512::backend});
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
+  sets.push_back({"avx512_vnni", cpu_avx512::backend, CpuExtension::vnni});
+  if (!__builtin_cpu_supports("avx512bf16")) return sets;
+  sets.push_back({"avx512_bf16", cpu_avx512::backend, CpuExtension::bf16});
+  if (can_use_amx()) sets.push_back({"amx", cpu_avx512::backend, CpuExtension::amx});
 #endif
   return sets;
 }
@@ -83,6 +109,8 @@ const Backend& backend_for(Device device) {
   static const Backend& cuda = load_cuda_backend();
   return cuda;
 }
+
+CpuExtension cpu_extension() { return chosen_instruction_set().extension; }
 
 std::string version() { return SPARRING_VERSION; }
 

@@ -3,10 +3,12 @@
 
 #include "core/base/checks.h"
 #include "core/base/staged_result.h"
-#include "core/blocks/problems.h"
+#include "core/blocks/shared.h"
 
 namespace sparring {
 namespace {
+
+using namespace block_layers;
 
 constexpr int64_t kMostIndices = INT32_MAX - 1;
 
@@ -108,19 +110,8 @@ class Layer {
     const Gate side{arguments.input(index_name, choice.index, shape, {DType::int32, DType::int64}),
                     arguments.input(scale_name, choice.scale, shape, {dtype, compute_dtype(dtype)}), shape.columns,
                     blocks};
-    if (arguments.device.kind == Device::Kind::cpu) check_range(index_name, side);
+    if (arguments.device.kind == Device::Kind::cpu) check_range(index_name, side, "a block", "example");
     return side;
-  }
-
-  static void check_range(const char* argument, const Gate& side) {
-    for (int64_t example = 0; example < side.index.rows; ++example) {
-      for (int64_t slot = 0; slot < side.slots; ++slot) {
-        if (side.block_at(example, slot) != kBadSlot) continue;
-        reject(argument, "-1 or a block below " + std::to_string(side.blocks),
-               std::to_string(side.index_at(example, slot)) + " in example " + std::to_string(example) + ", slot " +
-                   std::to_string(slot));
-      }
-    }
   }
 
   const BlockLayer& layer_;
@@ -150,59 +141,6 @@ struct SlotResult : StagedResult {
       : StagedResult(call, target, target.dtype, slots_merge(target)) {}
   [[nodiscard]] AnyMatrices rows() const { return merged(written()); }
 };
-
-void multiply(const Call& call, const BlockProduct& product) {
-  if (product.out.count() > 0) call.kernels<BlockKernels>().multiply(call, product);
-}
-
-// The matrices of one output block.
-AnyMatrices row_of_blocks(const BlockArray& array, const Choices& choices, int64_t out) {
-  AnyMatrices row = array.at(out, 0);
-  row.batch = choices.in.blocks;
-  row.batch_stride = array.in_stride;
-  return row;
-}
-
-void outer(const Call& call, const Choices& choices, const AnyMatrices& grad, const AnyMatrices& x,
-           const BlockArray& result) {
-  if (!result || choices.groups() * result.first.count() == 0) return;
-  if (!result.first.runs_along_rows()) return outer(call, choices.transposed(), x, grad, result.transposed());
-  if (choices.routes() == 0) {
-    for (int64_t out = 0; out < choices.out.blocks; ++out) call.fill(row_of_blocks(result, choices, out), 0);
-    return;
-  }
-  const int64_t length = at_least<int64_t>(kMostRoutes / (choices.in.slots * choices.out.slots), 1);
-  Held<AnyMatrices> wide;
-  BlockArray total = result;
-  if (choices.examples > length && is_half(x.dtype)) {
-    wide = call.scratch(DType::float32, {choices.groups(), grad.columns, x.columns});
-    total = {wide.block(0, 0, 0, wide.rows, wide.columns), choices.in.blocks * wide.batch_stride, wide.batch_stride};
-  }
-  for (int64_t first = 0; first < choices.examples; first += length) {
-    const Choices part = choices.of(first, at_most(length, choices.examples - first));
-    call.kernels<BlockKernels>().outer(
-        call, {part, grad.block(0, first * part.out.slots, 0, part.pairs(), grad.columns),
-               x.block(0, first * part.in.slots, 0, part.examples * part.in.slots, x.columns), total, first > 0});
-  }
-  for (int64_t out = 0; wide && out < choices.out.blocks; ++out) {
-    call.backend.copy(call, row_of_blocks(total, choices, out), row_of_blocks(result, choices, out));
-  }
-}
-
-// A bias is the weight of an input that is always 1.
-BlockArray as_weight(BlockArray bias) {
-  bias.first = bias.first.transposed();
-  return bias;
-}
-
-void bias_gradient(const Call& call, const Layer& layer, const AnyMatrices& inner, const BlockArray& result) {
-  if (!result) return;
-  const Choices choices{layer.choices.examples, layer.bias_is_inside ? layer.choices.in : Gate{}, layer.choices.out};
-  Held<AnyMatrices> ones = call.ones(layer.dtype, 1);
-  ones.rows = choices.examples * choices.in.slots;
-  ones.row_stride = 0;
-  outer(call, choices, inner, ones, as_weight(result));
-}
 
 // The transposed layer gives x's gradient, and its result before the scale gives the scale's.
 void input_gradients(const Call& call, const Layer& layer, const AnyMatrices& x, const AnyMatrices& inner,
@@ -305,7 +243,7 @@ void block_linear_backward(const Context& context, const View& x_view, const Blo
     input_gradients(call, layer, x, inner, to_x, to_in_scale);
   }
   outer(call, choices, inner, x, to_weight);
-  bias_gradient(call, layer, inner, to_bias);
+  sum_rows(call, {choices.examples, layer.bias_is_inside ? choices.in : Gate{}, choices.out}, inner, to_bias);
 }
 
 }  // namespace sparring

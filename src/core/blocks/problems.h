@@ -4,8 +4,9 @@
 // the weight block that it uses. Arrays of slots are matrices with one row for each slot of each example.
 #pragma once
 
-#include "core/base/backend.h"
-#include "core/math/activations.h"
+#include "core/base/bodies.h"
+#include "core/blocks/float8.h"
+#include "core/blocks/gating.h"
 
 namespace sparring {
 
@@ -114,6 +115,8 @@ struct BlockProduct {
   // scale.
   AnyMatrices probe{};
   AnyMatrices probed{};
+  // [group, row / kScaleBlock, column / kScaleBlock], for a float8 weight. See `BlockKernels::takes_float8`.
+  AnyMatrices weight_scales{};
 
   [[nodiscard]] BlockProduct of(int64_t first, int64_t count) const {
     const auto rows_of = [&](const AnyMatrices& slots, const Gate& gate) {
@@ -172,10 +175,65 @@ struct SlotGradients {
   }
 };
 
+// What happens to each slot's row between an expert's two products. Arrays have a row for each slot, but for those
+// that say otherwise. Rows of slots without an expert hold anything.
+//
+// Forward, `hidden` is the formula's value at `before`. Backward, `to_hidden` is the gradient of that value before the
+// slot's weight: `hidden`, which may be absent, gets the value times the weight, and `to_before` gets the gradient.
+struct SlotGating {
+  ExpertFormula formula;
+  Gate slots;
+  AnyMatrices before, hidden;
+  bool is_backward = false;
+  AnyMatrices to_hidden{}, to_before{};
+  // Both may be absent. A weight's gradient includes the product of its token's `grad` and its expert's `last_bias`.
+  AnyMatrices to_weights{}, last_bias{};
+  AnyMatrices grad{};
+};
+
+// [expert, row, column], and a bias of [0, expert, row].
+struct Projection {
+  AnyMatrices weight, bias{}, scales{};
+
+  [[nodiscard]] Projection transposed() const { return {weight.transposed(), {}, scales.transposed()}; }
+};
+
+// An array of [expert, row, column] as the blocks of a layer's output side, or of its input side.
+inline BlockArray out_blocks(const AnyMatrices& stacked) {
+  return {stacked.block(0, 0, 0, stacked.rows, stacked.columns), stacked.batch_stride, 0};
+}
+inline BlockArray in_blocks(const AnyMatrices& stacked) { return {out_blocks(stacked).first, 0, stacked.batch_stride}; }
+// [0, expert, column] as [expert, 0, column].
+inline AnyMatrices stacked_rows(const AnyMatrices& rows) {
+  return {{{rows.rows, 1, rows.columns}, rows.row_stride, 0, rows.column_stride}, rows.data, rows.dtype};
+}
+
+// Each token's row goes through its experts' first projections, the gating and their second projections, and the
+// results are added. Forward, `gating.before` may be absent and the sum is weighted. Backward, the projections are the
+// transposes and `out` may be absent. Nothing here is empty, and there are at most kMostRoutes slots in all.
+struct ExpertPass {
+  AnyMatrices in, out;
+  Projection first, second;
+  SlotGating gating;
+
+  [[nodiscard]] Choices choices() const {
+    return {in.rows, {}, {gating.slots.index, {}, gating.slots.slots, gating.slots.blocks}};
+  }
+  // What the first product writes, and what the second reads.
+  [[nodiscard]] const AnyMatrices& first_rows() const { return gating.is_backward ? gating.to_hidden : gating.before; }
+  [[nodiscard]] const AnyMatrices& second_rows() const { return gating.is_backward ? gating.to_before : gating.hidden; }
+};
+
 struct BlockKernels {
   void (*multiply)(const Call&, const BlockProduct&);
   void (*outer)(const Call&, const BlockOuter&);
   void (*slot_gradients)(const Call&, const SlotGradients&);
+  void (*gate_slots)(const Call&, const SlotGating&);
+  // Null, or returns false, where the pass is better made of `multiply` and `gate_slots`.
+  bool (*pass_experts)(const Call&, const ExpertPass&);
+  // Whether passes on rows of this dtype take float8 weights.
+  bool (*takes_float8)(DType);
+  Runners<WidenFloat8> run;
 };
 
 }  // namespace sparring

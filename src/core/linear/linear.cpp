@@ -92,7 +92,9 @@ void linear_backward(const Context& context, const View& x_view, const Weight& w
     call.kernels<LinearKernels>().through_activation(call, activation, z, grad, inner);
     grad = inner;
   }
-  if (to_x) {
+  const auto directly =
+      shape.count() * weight.columns > 0 ? call.kernels<LinearKernels>().multiply_transposed : nullptr;
+  if (to_x && (directly == nullptr || !directly(call, grad, weight, to_x))) {
     const Held<AnyMatrices> dense = call.scratch(dtype, weight.shape(), kAlignedRow);
     expand(call, weight, dense);
     multiply(call, grad, dense, to_x);

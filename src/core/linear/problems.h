@@ -53,6 +53,8 @@ struct Linear {
 
 struct LinearKernels {
   void (*multiply)(const Call&, const Linear&);
+  // out = grad @ weight, where none is empty. Null, or returns false, where it is better to expand the weight first.
+  bool (*multiply_transposed)(const Call&, const AnyMatrices& grad, const AnyWeight&, const AnyMatrices& out);
   // `dense` may be the very values of a masked weight.
   void (*expand)(const Call&, const AnyWeight&, const AnyMatrices& dense);
   // result = grad times the activation's slope at z

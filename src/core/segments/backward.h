@@ -5,7 +5,6 @@
 
 namespace sparring::segments {
 
-// `outlets` is [0, item, element]: a row for each step, with the outlets of the segments that end there.
 template <class Value, class Crew>
 class Backward : public Walk<Value, Crew> {
   using Base = Walk<Value, Crew>;
@@ -30,8 +29,7 @@ class Backward : public Walk<Value, Crew> {
   // Comes before `run`, for each step. It clears the step's gradients, and adds up the segments that end at it in the
   // order in which `run` meets them: only then do their shares add up to 1 at any magnitude.
   template <class Team>
-  SPARRING_INLINE static void prepare(const Model& model, const Team& team, int64_t item, int step,
-                                      const Matrices<T>& outlets) {
+  SPARRING_INLINE static void prepare(const Model& model, const Team& team, int64_t item, int step) {
     const Rows chart = model.chart<Value>(item);
     const int steps = model.lengths.of(item);
     const V blank = V{} + (steps < 0 ? kNaN<T> : 0);
@@ -57,11 +55,11 @@ class Backward : public Walk<Value, Crew> {
                                               model.durations(model.tangents, first), item, k, place);
         add_terms(total, {(chart.start(first, place) * duration) * run});
       }
-      outlet_row(chart, outlets, item, step).store(place, Outlet<Value>::of(total));
+      outlet_row(model, item, step).store(place, Outlet<Value>::of(total));
     }
   }
 
-  SPARRING_INLINE void run(const Crew& crew, int64_t item, const Matrices<T>& outlets) const {
+  SPARRING_INLINE void run(const Crew& crew, int64_t item) const {
     const int steps = model_.lengths.of(item);
     const Rows chart = model_.template chart<Value>(item);
     const auto factor = static_cast<T>(model_.factor(item, chart.total()));
@@ -77,7 +75,7 @@ class Backward : public Walk<Value, Crew> {
       const Chunk chunk{stage(0, chart.row(Rows::emitted, first)),
                         stage(1, chart.row(Rows::arrivals, first)),
                         stage(2, chart.row(Rows::ends, first)),
-                        stage(3, outlet_row(chart, outlets, item, first)),
+                        stage(3, outlet_row(model_, item, first)),
                         first,
                         end,
                         steps,
@@ -105,8 +103,8 @@ class Backward : public Walk<Value, Crew> {
     Outlet<typename Base::Scalar> closing;
   };
 
-  SPARRING_INLINE static CellRow<T> outlet_row(const Rows& chart, const Matrices<T>& outlets, int64_t item, int step) {
-    return {&outlets(0, item, int64_t{step} * chart.row_size()), chart.labels};
+  SPARRING_INLINE static CellRow<T> outlet_row(const Model& model, int64_t item, int step) {
+    return {&model.outlets.as<T>()(0, item, int64_t{step} * Base::kParts * model.labels), model.labels};
   }
   [[nodiscard]] SPARRING_INLINE Aligned<Slot>* ring(int group) const {
     return rings_ + int64_t{group} * model_.longest;

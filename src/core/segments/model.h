@@ -44,13 +44,16 @@ struct Chart {
 
 struct Model : Pass {
   Parts scores{}, tangents{}, gradients{};
-  AnyMatrices charts{};  // [0, item, element], in the pass's precision
+  AnyMatrices charts{};   // [0, item, element], in the pass's precision
+  AnyMatrices outlets{};  // the same, for the way back: a row for each step, of the segments that end there
   int labels = 0;
   int longest = 0;  // the most steps that a segment can have
 
   [[nodiscard]] SPARRING_INLINE int64_t items() const { return scores.emissions.batch; }
   [[nodiscard]] SPARRING_INLINE bool shares_durations() const { return scores.durations.layers == 1; }
   [[nodiscard]] int64_t chart_size() const { return 1 + lengths.most * (1 + int64_t{3} * parts_of(kind) * labels); }
+
+  [[nodiscard]] int64_t outlets_size() const { return int64_t{lengths.most} * parts_of(kind) * labels; }
 
   template <class Value>
   [[nodiscard]] SPARRING_INLINE Chart<Value> chart(int64_t item) const {

@@ -1,7 +1,7 @@
 // The block-sparse layers' gradients to the weight and the scales.
 #include "core/base/entry_points.h"
 #include "core/blocks/segments.h"
-#include "cpu/base/simd_math.h"
+#include "cpu/base/teams.h"
 #include "cpu/blocks/groups.h"
 
 namespace sparring::SPARRING_BACKEND {
@@ -105,7 +105,13 @@ void outer(const Call& call, const BlockOuter& problem) {
 
 template <>
 const BlockKernels& kernel_table() {
-  static constexpr BlockKernels kKernels{blocks::multiply, blocks::outer, blocks::slot_gradients};
+  static constexpr BlockKernels kKernels{blocks::multiply,
+                                         blocks::outer,
+                                         blocks::slot_gradients,
+                                         blocks::gate_slots,
+                                         nullptr,
+                                         [](DType dtype) { return dtype != DType::float64; },
+                                         decltype(BlockKernels::run)::of<Bodies>()};
   return kKernels;
 }
 

@@ -11,11 +11,30 @@ namespace sparring::SPARRING_BACKEND::blocks {
 
 void multiply(const Call& call, const BlockProduct& problem);
 void outer(const Call& call, const BlockOuter& problem);
+void gate_slots(const Call& call, const SlotGating& problem);
 
 struct Entry {
   int64_t group;
   unsigned route;
 };
+
+// Some sorted routes of one group.
+struct Piece {
+  const Entry* entries;
+  int64_t count;
+
+  // `tile` is [route of the piece, output from `top`], and `sums` has a row for each route.
+  template <class T>
+  void store_sums(const Matrices<const T>& tile, const Matrices<T>& sums, int64_t top) const {
+    for_each_vector<T>(tile, 0, [&](Vec<T> values, int64_t n, int64_t row) {
+      store(&sums(0, entries[n].route, top + row), 1, lanes_at<T>(row, tile.columns), values);
+    });
+  }
+};
+
+// For an x that `has_dots`.
+void multiply_by_dots(const Call& call, const BlockProduct& problem, std::span<const Piece> pieces,
+                      const Matrices<float>& sums);
 
 // The routes that use a block, by group and then by number. They are the first row's columns.
 inline Held<Matrices<Entry>> sort_routes(const Call& call, const Choices& choices) {

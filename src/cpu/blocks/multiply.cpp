@@ -1,18 +1,13 @@
 // Block-sparse layers. Each route's product goes to a row of scratch memory, group by group; then each output adds up
 // its own.
+#include "cpu/base/dots.h"
 #include "cpu/base/simd_math.h"
-#include "cpu/blocks/groups.h"
+#include "cpu/blocks/weights.h"
 
 namespace sparring::SPARRING_BACKEND::blocks {
 namespace {
 
 constexpr int64_t kMostStreamedRoutes = 4;
-
-// Some sorted routes of one group.
-struct Piece {
-  const Entry* entries;
-  int64_t count;
-};
 
 // sums = weight @ x, for a weight that runs along its rows. Whole vectors of `sums` are written.
 template <class Element, class T>
@@ -64,61 +59,76 @@ void stream_columns(const Matrices<const Element> weight, const Element* x, int6
   }
 }
 
+// The same for some rows of a float8 weight.
+template <class Element>
+void stream_float8(const GroupWeight& weight, int64_t top, int64_t rows, const Element* x, int64_t x_stride,
+                   float* sums) {
+  constexpr int kRows = 4, kWidth = kLanes<float>;
+  const auto bytes = weight.values.as<const int8_t>();
+  for (int64_t first_row = top; first_row < top + rows; first_row += kRows) {
+    const auto row_of = [&](int n) { return at_most(first_row + n, top + rows - 1); };
+    const int8_t* const lines[] = {&bytes(0, row_of(0), 0), &bytes(0, row_of(1), 0), &bytes(0, row_of(2), 0),
+                                   &bytes(0, row_of(3), 0)};
+    Vec<float> totals[kRows] = {};
+    for (int64_t first = 0; first < bytes.columns; first += kScaleBlock) {
+      Vec<float> parts[kRows] = {};
+      const auto add = [&](int64_t k, int64_t stride, int count) __attribute__((always_inline)) {
+        const Vec<float> inputs = widen(x + k * x_stride, x_stride, count);
+        SPARRING_UNROLL
+        for (int n = 0; n < kRows; ++n) parts[n] += widen_float8(lines[n] + k * stride, stride, count) * inputs;
+      };
+      const int64_t end = at_most(first + kScaleBlock, bytes.columns);
+      int64_t k = first;
+      for (; k + kWidth <= end && bytes.column_stride == 1; k += kWidth) add(k, 1, kWidth);
+      for (; k < end; k += kWidth) add(k, bytes.column_stride, lanes_at<float>(k, end));
+      for (int n = 0; n < kRows; ++n) totals[n] += parts[n] * weight.scale_at(row_of(n), first);
+    }
+    for (int n = 0; n < kRows; ++n) sums[row_of(n) - top] = across_lanes<float>(totals[n], std::plus{})[0];
+  }
+}
+
 template <class Element, class T = ComputeOf<Element>>
 struct Products {
   const BlockProduct& problem;
   Matrices<T> sums;
 
-  [[nodiscard]] Matrices<const Element> weight_of(const Piece& piece, int64_t top, int64_t rows) const {
-    const int64_t across = problem.choices.in.blocks;
-    const AnyMatrices block = problem.weight.at(piece.entries->group / across, piece.entries->group % across);
-    return block.block(0, top, 0, rows, block.columns).template as<const Element>();
-  }
+  [[nodiscard]] GroupWeight weight_of(const Piece& piece) const { return {problem, piece.entries->group}; }
   [[nodiscard]] const Element* x_of(const Entry& entry) const {
     return &problem.x.as<const Element>()(0, problem.choices.member_of<T>(entry.route).source, 0);
   }
 
   // The rows stay in the cache from one route to the next.
   void stream(const Piece& piece, int64_t top, int64_t rows) const {
-    const Matrices<const Element> weight = weight_of(piece, top, rows);
+    const GroupWeight whole = weight_of(piece);
+    const auto weight = whole.values.block(0, top, 0, rows, whole.values.columns).template as<const Element>();
     const auto run = weight.runs_along_rows() ? stream_rows<Element, T> : stream_columns<Element, T>;
     for (const Entry& entry : std::span(piece.entries, piece.count)) {
-      run(weight, x_of(entry), problem.x.column_stride, &sums(0, entry.route, top));
+      if (!whole.scales) {
+        run(weight, x_of(entry), problem.x.column_stride, &sums(0, entry.route, top));
+      } else if constexpr (std::is_same_v<T, float>) {
+        stream_float8(whole, top, rows, x_of(entry), problem.x.column_stride, &sums(0, entry.route, top));
+      }
     }
   }
 
   // The weight is the nest's left operand, so a tile is [rows, routes].
   void multiply_tile(const Piece& piece, int64_t top, int64_t rows, const Workspace<T>& work) const {
-    const Matrices<const Element> weight = weight_of(piece, top, rows);
+    const GroupWeight weight = weight_of(piece);
     const int64_t x_stride = problem.x.column_stride;
     const Element* inputs[kMostTileColumns<T>];
     for (int64_t n = 0; n < piece.count; ++n) inputs[n] = x_of(piece.entries[n]);
-    sum_blocks(work, rows, piece.count, weight.columns, [&](int64_t first) {
-      const auto depth = static_cast<int>(at_most<int64_t>(weight.columns - first, kBlockDepth));
+    sum_blocks(work, rows, piece.count, problem.x.columns, [&](int64_t first) {
+      const auto depth = static_cast<int>(at_most<int64_t>(problem.x.columns - first, kBlockDepth));
       const auto read_x = [&](int64_t n, int64_t k, int lanes) {
         return widen(inputs[n] + (first + k) * x_stride, x_stride, lanes);
       };
       for_each_line_vector<T, true>(piece.count, depth, read_x, into_packed_y(work, depth));
       const auto pack_rows = [&](int64_t row, int64_t height, int /*depth*/) {
-        pack_weight(weight.block(0, row, first, height, depth), work);
+        weight.read<Element>(top + row, height, first, depth, into_packed_x(work));
       };
       multiply_packed<SumRule<T>>(work, rows, piece.count, pack_rows, first, depth);
     });
-    for_each_vector<T>(work.matrix(rows, piece.count).transposed(), 0, [&](Vec<T> values, int64_t n, int64_t row) {
-      store(&sums(0, piece.entries[n].route, top + row), 1, lanes_at<T>(row, rows), values);
-    });
-  }
-
-  static void pack_weight(const Matrices<const Element>& block, const Workspace<T>& work) {
-    const bool along_rows = block.runs_along_rows();
-    const Matrices<const Element> lines = along_rows ? block : block.transposed();
-    const int64_t ahead = (along_rows ? 8 : kLanes<T>)*lines.row_stride;
-    const auto read = [lines, ahead](int64_t line, int64_t position, int lanes) {
-      __builtin_prefetch(&lines(0, line, position) + ahead);
-      return widen(&lines(0, line, position), lines.column_stride, lanes);
-    };
-    along_rows ? for_each_line_vector<T, false>(lines.rows, lines.columns, read, into_packed_x(work))
-               : for_each_line_vector<T, true>(lines.rows, lines.columns, read, into_packed_x(work));
+    piece.store_sums(work.matrix(rows, piece.count).transposed(), sums, top);
   }
 };
 
@@ -128,16 +138,17 @@ void multiply_groups(const Call& call, const BlockProduct& problem, const Matric
   const auto pieces = call.scratch<Piece>({1, 2, sorted.columns + 1});
   Piece* const few = &pieces(0, 0, 0);
   Piece* const many = &pieces(0, 1, 0);
+  const AnyMatrices& block = problem.weight.first;
+  const int64_t most_streamed = problem.weight_scales && !block.runs_along_rows() ? 0 : kMostStreamedRoutes;
   int64_t few_count = 0, many_count = 0, longest = 0;
   for (int64_t begin = 0, end = 0; begin < sorted.columns; begin = end) {
     const int64_t limit = at_most(begin + kMostTileColumns<T>, sorted.columns);
     while (end < limit && sorted.data[end].group == sorted.data[begin].group) ++end;
-    (end - begin <= kMostStreamedRoutes ? few[few_count++] : many[many_count++]) = {sorted.data + begin, end - begin};
+    (end - begin <= most_streamed ? few[few_count++] : many[many_count++]) = {sorted.data + begin, end - begin};
     longest = at_least(longest, end - begin);
   }
 
   const Products<Element> products{problem, sums};
-  const AnyMatrices& block = problem.weight.first;
   const int64_t band = block.runs_along_rows() ? round_up(ceil_div<int64_t>(1 << 14, block.columns), kLanes<T>) : 512;
   const int64_t bands = ceil_div(block.rows, band);
   const int workers = threads_for(call, static_cast<double>(few_count) * static_cast<double>(block.count() + 256));
@@ -147,10 +158,14 @@ void multiply_groups(const Call& call, const BlockProduct& problem, const Matric
     const int64_t top = task % bands * band;
     // A small block is done with before the hardware's prefetcher gets going.
     if (is_small && task / bands + 1 < few_count)
-      prefetch(products.weight_of(few[task / bands + 1], 0, 1).data, block.count());
+      prefetch(static_cast<const char*>(products.weight_of(few[task / bands + 1]).values.data),
+               block.count() * size_of(block.dtype));
     products.stream(few[task / bands], top, at_most(band, block.rows - top));
   });
   if (many_count == 0) return;
+  if constexpr (kMayHaveDots && std::is_same_v<Element, BFloat16>) {
+    if (has_dots(problem.x.dtype)) return multiply_by_dots(call, problem, {many, many + many_count}, sums);
+  }
   for_each_tile<T>(call, {many_count, block.rows, longest}, block.columns,
                    [&](const Tile& tile, const Workspace<T>& work) {
                      const Piece& piece = many[tile.matrix];
@@ -220,7 +235,8 @@ void multiply(const Call& call, const BlockProduct& whole) {
   with_float_type(whole.x.dtype, [&]<class Element>(Element) {
     using T = ComputeOf<Element>;
     const int64_t pitch = round_up(whole.out.columns, kLanes<T>);
-    whole.in_chunks(pitch * int64_t{sizeof(T)} + 2 * int64_t{sizeof(Entry) + sizeof(Piece)},
+    const int64_t panel_bytes = has_dots(whole.x.dtype) ? 4 * whole.x.columns : 0;
+    whole.in_chunks(pitch * int64_t{sizeof(T)} + panel_bytes + 2 * int64_t{sizeof(Entry) + sizeof(Piece)},
                     [&](const BlockProduct& problem) {
                       Held<Matrices<T>> sums;
                       if (problem.x.count() > 0) {

@@ -59,7 +59,7 @@ void run_packing_job(const Call& call, const packing::Job& any) {
 
 template <>
 const LinearKernels& kernel_table() {
-  static constexpr LinearKernels kKernels{linear::multiply, expand, pass_through_activation, run_packing_job};
+  static constexpr LinearKernels kKernels{linear::multiply, nullptr, expand, pass_through_activation, run_packing_job};
   return kKernels;
 }
 

@@ -6,5 +6,7 @@
 namespace sparring::SPARRING_BACKEND::linear {
 
 void multiply(const Call& call, const Linear& problem);
+// For a dtype that `has_dots`, and some columns.
+void multiply_by_dots(const Call& call, const Linear& problem);
 
 }  // namespace sparring::SPARRING_BACKEND::linear

@@ -1,6 +1,6 @@
 // Linear layers. A few tokens meet the weight's vectors as they are read; more go through the packed loop nest.
-#include "cpu/base/nest.h"
-#include "cpu/base/simd_math.h"
+#include "cpu/base/dots.h"
+#include "cpu/linear/epilogue.h"
 #include "cpu/linear/kernels.h"
 #include "cpu/linear/readers.h"
 
@@ -11,24 +11,6 @@ constexpr int kMostStreamedTokens = 4;
 constexpr int kBandRows = BitmapTile::kRows;
 // A lane then adds at most 1,024 terms in a row.
 constexpr int64_t kLongestRun = 4096;
-
-// Finishes a vector of one token's sums. With `integers`, they are the bits of int32_t.
-template <class T>
-void finish_vector(const Epilogue& epilogue, bool integers, Vec<T> sums, int64_t token, int64_t row) {
-  if constexpr (std::is_same_v<T, float>) {
-    const auto exact = reinterpret_bits<Ints<T>>(sums);
-    if (epilogue.out.dtype == DType::int32) {
-      for (int lane = 0; lane < lanes_at<T>(row, epilogue.out.columns); ++lane)
-        epilogue.apply(token, row + lane, exact[lane]);
-      return;
-    }
-    if (integers) sums = __builtin_convertvector(exact, Vec<T>) * epilogue.x_scale.load<T>(0, 0, token);
-    if (epilogue.weight_scale) sums *= load_any<T>(epilogue.weight_scale, 0, row);
-  }
-  if (epilogue.bias) sums += load_any<T>(epilogue.bias, 0, row);
-  if (epilogue.pre_activation) store_any<T>(epilogue.pre_activation, token, row, sums);
-  store_any<T>(epilogue.out, token, row, activate<VectorMath<T>>(epilogue.activation, sums));
-}
 
 using PlaceOf = int64_t (*)(int64_t column, bool for_terms);
 
@@ -163,10 +145,8 @@ void multiply_in_tiles(const Call& call, const Linear& problem, const Matrices<c
     } else if constexpr (std::is_same_v<T, float>) {
       for (int64_t first = 0; first < x.columns; first += kBlockDepth) add_block(IntegerRule{}, first);
     }
-    const Epilogue epilogue = problem.epilogue.of(tile.left, tile.top, tile.columns, tile.rows);
-    for_each_vector<T>(
-        work.matrix(tile.rows, tile.columns).transposed(), 0,
-        [&](Vec<T> sums, int64_t token, int64_t row) { finish_vector<T>(epilogue, integers, sums, token, row); });
+    finish_tile<T>(problem.epilogue.of(tile.left, tile.top, tile.columns, tile.rows), integers,
+                   work.matrix(tile.rows, tile.columns).transposed());
   });
 }
 
@@ -174,6 +154,9 @@ template <class Reader>
 void multiply_tokens(const Call& call, const Reader& reader, const Linear& problem) {
   using T = typename Reader::T;
   const int64_t tokens = problem.x.rows;
+  if constexpr (kMayHaveDots) {
+    if (tokens > kMostStreamedTokens && has_dots(problem.x.dtype)) return multiply_by_dots(call, problem);
+  }
   call.note(tokens <= kMostStreamedTokens ? "streamed weight" : "packed tiles");
   if (tokens == 1) return stream_weight<1>(call, reader, problem);
   if (tokens == 2) return stream_weight<2>(call, reader, problem);

@@ -53,42 +53,33 @@ struct Thread {
   static void prefetch(const AnyMatrices& /*matrices*/, int64_t /*matrix*/) {}
 };
 
-// `per_worker` holds what a walk takes beside the model, in a row for each worker.
-template <class Walk, class... Rows>
-void run_walks(const Call& call, const Model& model, int workers, const Rows&... per_worker) {
-  using T = typename Walk::T;
+template <class Walk>
+void run_walks(const Call& call, const Model& model, int64_t outlets_size) {
+  const double work = static_cast<double>(model.scores.emissions.count()) * (model.labels + model.longest + 16);
+  const auto workers = static_cast<int>(at_most<int64_t>(threads_for(call, 4 * work), model.items()));
   const auto memory = call.scratch<uint8_t>({1, workers, ArenaSize::of<Walk>(model)});
+  const auto outlets = call.scratch(model.precision(), {workers, 1, outlets_size});
   parallel_tasks(call, model.items(), workers, [&](int64_t item, int worker) {
     const FlushSubnormals flush;
+    Model own = model;
+    own.outlets = outlets.block(worker, 0, 0, 1, outlets_size);
+    own.outlets.row_stride = 0;
     Arena arena{reinterpret_cast<char*>(&memory(0, worker, 0))};
-    const auto walk = [&](const auto&... own) {
-      for (int step = 0; step < model.lengths.most; ++step) Walk::prepare(model, Team{}, item, step, own...);
-      Walk(model, arena).run({}, item, own...);
-    };
-    walk(Matrices<T>({}, &per_worker(0, worker, 0))...);
+    for (int step = 0; step < model.lengths.most; ++step) Walk::prepare(own, Team{}, item, step);
+    Walk(own, arena).run({}, item);
   });
-}
-
-int workers_for(const Call& call, const Model& model) {
-  const double work = static_cast<double>(model.scores.emissions.count()) * (model.labels + model.longest + 16);
-  return static_cast<int>(at_most<int64_t>(threads_for(call, 4 * work), model.items()));
 }
 
 void forward(const Call& call, const Model& model) {
   call.note("forward");
-  with_types_of<VectorMath>(model, [&]<class Value>(const Value&) {
-    run_walks<Forward<Value, Thread<typename Value::T>>>(call, model, workers_for(call, model));
-  });
+  with_types_of<VectorMath>(
+      model, [&]<class Value>(const Value&) { run_walks<Forward<Value, Thread<typename Value::T>>>(call, model, 0); });
 }
 
 void backward(const Call& call, const Model& model) {
   call.note("backward");
-  const int workers = workers_for(call, model);
   with_types_of<VectorMath, true>(model, [&]<class Value>(const Value&) {
-    using T = typename Value::T;
-    const auto outlets =
-        call.scratch<T>({1, workers, int64_t{model.lengths.most} * parts_of(Value::kKind) * model.labels});
-    run_walks<Backward<Value, Thread<T>>>(call, model, workers, outlets);
+    run_walks<Backward<Value, Thread<typename Value::T>>>(call, model, model.outlets_size());
   });
 }
 

@@ -1,11 +1,10 @@
 // Chooses the kernels of a block-sparse layer.
 #include "core/base/entry_points.h"
 #include "cuda/blocks/kernels.cuh"
+#include "cuda/reduce/teams.cuh"
 
 namespace sparring::cuda::blocks {
-namespace {
 
-// `rows`, or a copy with whole pieces and with zeros beyond its last column.
 Held<AnyMatrices> in_whole_pieces(const Call& call, AnyMatrices rows) {
   if (rows.count() == 0 || has_whole_pieces(rows)) return rows;
   const int64_t count = rows.rows;
@@ -15,6 +14,8 @@ Held<AnyMatrices> in_whole_pieces(const Call& call, AnyMatrices rows) {
   copy.rows = count;
   return copy;
 }
+
+namespace {
 
 void multiply_grouped(const Call& call, const BlockProduct& problem, Method method) {
   if (method == Method::plain_tiles) return multiply_plain(call, problem);
@@ -84,6 +85,12 @@ void outer(const Call& call, const BlockOuter& problem) {
 
 template <>
 const sparring::BlockKernels& sparring::cuda::kernel_table() {
-  static constexpr BlockKernels kKernels{blocks::multiply, blocks::outer, blocks::slot_gradients};
+  static constexpr BlockKernels kKernels{blocks::multiply,
+                                         blocks::outer,
+                                         blocks::slot_gradients,
+                                         blocks::gate_slots,
+                                         blocks::pass_experts,
+                                         is_half,
+                                         decltype(BlockKernels::run)::of<Bodies>()};
   return kKernels;
 }

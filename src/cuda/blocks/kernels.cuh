@@ -18,6 +18,13 @@ inline bool has_whole_pieces(const BlockArray& blocks) {
          (blocks.out_stride | blocks.in_stride) * size_of(blocks.first.dtype) % 16 == 0;
 }
 
+inline bool suits_tma(const BlockArray& weight, const Choices& choices) {
+  const AnyMatrices lines = lines_of(weight);
+  const auto ascends = [](int64_t size, int64_t stride) { return size == 1 || stride > 0; };
+  return has_whole_pieces(weight) && ascends(lines.rows, lines.row_stride) &&
+         ascends(choices.in.blocks, weight.in_stride) && ascends(choices.out.blocks, weight.out_stride);
+}
+
 // What becomes of the sums of members of one group. The bias is a row, and the two results have one dtype.
 struct RowEpilogue {
   AnyMatrices out;
@@ -94,10 +101,27 @@ void multiply_plain(const Call& call, const BlockProduct& problem);
 void outer_plain(const Call& call, const BlockOuter& problem);
 
 // Tensor cores, for half types. x and `grad` have whole pieces, with zeros beyond their last columns.
-void multiply_portable(const Call& call, const BlockProduct& problem);
+void multiply_portable(const Call& call, const BlockProduct& problem, const Routed& routed = {});
 void outer_portable(const Call& call, const BlockOuter& problem);
-void multiply_hopper(const Call& call, const BlockProduct& problem, Method method);
+void multiply_hopper(const Call& call, const BlockProduct& problem, Method method, const Routed& routed = {});
 void outer_hopper(const Call& call, const BlockOuter& problem);
+
+// The same for a float8 weight.
+void multiply_float8_portable(const Call& call, const BlockProduct& problem, const Routed& routed);
+void multiply_float8_hopper(const Call& call, const BlockProduct& problem, const Routed& routed);
+// The first product of a forward pass, and its gating. Returns false if it does not take their layouts.
+bool multiply_gated_hopper(const Call& call, const BlockProduct& problem, const Routed& routed,
+                           const SlotGating& gating);
+
+// `rows`, or a copy with whole pieces and with zeros beyond its last column.
+Held<AnyMatrices> in_whole_pieces(const Call& call, AnyMatrices rows);
+
+bool pass_experts(const Call& call, const ExpertPass& pass);
+// Both products of a forward pass with few slots. The second writes `rows`. All have whole pieces along their rows.
+void stream_experts(const Call& call, const ExpertPass& pass, const AnyMatrices& rows);
+void gate_slots(const Call& call, const SlotGating& gating);
+// Finishes a pass from the rows of its second product, which are padded to whole pieces.
+void add_slots(const Call& call, const ExpertPass& pass, const AnyMatrices& rows);
 
 // Finishes each output from the rows of its routes. Without `sums`, there is one input slot, and this finishes the
 // outputs whose route used no block.

@@ -109,4 +109,27 @@ inline Method choose_method(const Problem& problem, int multiprocessors) {
   return best;
 }
 
+enum class ExpertMethod {
+  stream,      // warps read the weights straight into the tensor cores' registers
+  tiles,       // the routes are grouped once, for both products
+  two_layers,  // each product chooses its own `Method`
+};
+
+// A streaming warp looks through all routes for those of its expert, and takes this many of them at once.
+inline constexpr int kMostStreamedRoutes = 256, kStreamedMembers = 8;
+
+// For half types.
+struct ExpertProblem {
+  int64_t routes, experts;
+  bool can_stream;
+  bool has_float8;
+};
+
+inline ExpertMethod choose_expert_method(const ExpertProblem& problem) {
+  const bool is_few =
+      problem.routes <= at_most<int64_t>(kMostStreamedRoutes, at_least<int64_t>(5 * problem.experts, kStreamedMembers));
+  if (is_few && problem.can_stream) return ExpertMethod::stream;
+  return is_few && !problem.has_float8 ? ExpertMethod::two_layers : ExpertMethod::tiles;
+}
+
 }  // namespace sparring::cuda::blocks

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads)
   if (own >= count || threadIdx.x % kRankLanes != 0) return;
   sorted_keys[place] = key;
   routes[place] = own;
-  if (own == 0) zeros[0] = zeros[1] = 0;
+  if (own == 0) zeros[0] = zeros[1] = zeros[2] = 0;
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
   if (route >= choices.routes()) return;
   keys[route] = static_cast<int>(choices.group_of(route));
   routes[route] = static_cast<int>(route);
-  if (route == 0) zeros[0] = zeros[1] = 0;
+  if (route == 0) zeros[0] = zeros[1] = zeros[2] = 0;
 }
 
 // Where a group starts. Each round of the search has several loads in flight.
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kThreads) list_groups_kernel(const __grid_cons
 SortedRoutes sort_routes(const Call& call, const Choices& choices) {
   const auto count = static_cast<int>(choices.routes());
   const int64_t pitch = round_up<int64_t>(count, 64);
-  const Held<Matrices<int>> arrays = call.scratch<int>({1, 1, 4 * pitch + 2});
+  const Held<Matrices<int>> arrays = call.scratch<int>({1, 1, 4 * pitch + 3});
   cub::DoubleBuffer<unsigned> keys(reinterpret_cast<unsigned*>(arrays.data),
                                    reinterpret_cast<unsigned*>(arrays.data + pitch));
   cub::DoubleBuffer<int> routes(arrays.data + 2 * pitch, arrays.data + 3 * pitch);
@@ -193,7 +193,7 @@ ProductRouting<T> route_product(const Call& call, const BlockProduct& problem, T
   auto* const members = reinterpret_cast<Member<T>*>(bands + most_tiles);
   const auto across = static_cast<unsigned>(ceil_div(problem.out.columns, size.columns));
   if (choices.routes() > kMostRanked && choices.groups() <= kMostCountedGroups) {
-    constexpr int kCounters = kMostCountedGroups + 2;
+    constexpr int kCounters = kMostCountedGroups + 4;
     const auto counts = call.scratch<int>({1, 1, kCounters + 2 * choices.routes()});
     auto* const places = reinterpret_cast<int2*>(counts.data + kCounters);
     int* const counters = counts.data + kMostCountedGroups;

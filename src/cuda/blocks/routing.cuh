@@ -12,7 +12,7 @@ struct SortedRoutes {
   std::shared_ptr<void> memory;
   const int* keys;
   const int* routes;
-  int* zeros;  // two counters, for the next kernels
+  int* zeros;  // three counters, for the next kernels
 };
 
 SortedRoutes sort_routes(const Call& call, const Choices& choices);
@@ -30,12 +30,13 @@ struct GroupTile {
 
 struct TileList {
   const Band* bands;
-  int* counters;  // the number of tiles, and how many items have been taken
+  int* counters;  // the number of tiles, and how many items each of two products has taken
   TileSize size;
   unsigned across;
+  bool is_second = false;
 
   [[nodiscard]] __device__ __forceinline__ unsigned count() const { return counters[0] * across; }
-  [[nodiscard]] __device__ __forceinline__ int* taken() const { return counters + 1; }
+  [[nodiscard]] __device__ __forceinline__ int* taken() const { return counters + (is_second ? 2 : 1); }
   __device__ __forceinline__ GroupTile operator[](unsigned item) const {
     const Band band = bands[item / across];
     const unsigned within = item - band.first_tile * across;
@@ -57,6 +58,13 @@ struct ProductRouting {
 // With several input slots, a member's target is its route and its scales are 1.
 template <class T>
 ProductRouting<T> route_product(const Call& call, const BlockProduct& problem, TileSize size);
+
+// The routing that an expert's two products share, if any. Its tiles have the members of the wide ones. The second
+// product reads the rows that the first one wrote.
+struct Routed {
+  const ProductRouting<float>* routing = nullptr;
+  bool is_second = false;
+};
 
 template <class T>
 struct OuterRouting {

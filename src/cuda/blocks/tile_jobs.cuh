@@ -69,18 +69,35 @@ struct QueuedJob {
 template <class Element, class Shape, class Mma, class Loader, bool Waits = Loader::kStores && Mma::kHopper>
 using ProductBase = QueuedJob<Element, Shape, Mma, GroupTile, Waits ? 2 : 1, Waits ? 4 : 12>;
 
+// Leaves a product to its `RowWriter`.
+struct NoGate {};
+
+// What a loader keeps from one step to the next, if it fills its stages late.
+template <class Loader>
+struct PendingOf {
+  struct Type {};
+};
+template <class Loader>
+  requires requires { typename Loader::Pending; }
+struct PendingOf<Loader> {
+  using Type = typename Loader::Pending;
+};
+
 // The members' rows of x times their block.
-template <class Element, class Shape, class Mma, class Loader>
+template <class Element, class Shape, class Mma, class Loader, class Gated>
 struct ProductJob : ProductBase<Element, Shape, Mma, Loader> {
   using Base = ProductBase<Element, Shape, Mma, Loader>;
   using Base::kRightAt, Base::leads_team, Base::note;
   using typename Base::Memory;
   static constexpr int kTeams = Base::kProducers / kGroupThreads;
+  static constexpr bool kFillsLate = requires { typename Loader::Pending; };
+  static constexpr int kProducerRegisters = kFillsLate && Base::kProducerRegisters > 0 ? 104 : Base::kProducerRegisters;
 
   Loader loader;
   BlockProduct problem;
   const Member<float>* members;
   TileList tiles;
+  Gated gate;
 
   __device__ __forceinline__ void produce(Memory& ring, int warp) const {
     constexpr int kLines = Shape::kRows / 16;
@@ -93,7 +110,11 @@ struct ProductJob : ProductBase<Element, Shape, Mma, Loader> {
       const GroupTile tile = tiles[queue.item()];
       int rows[kLines];
 #pragma unroll
-      for (int n = 0; n < kLines; ++n) rows[n] = members[tile.begin + min(own_line() + 16 * n, tile.count - 1)].source;
+      for (int n = 0; n < kLines; ++n) {
+        const Member<float>& member = members[tile.begin + min(own_line() + 16 * n, tile.count - 1)];
+        rows[n] = *(tiles.is_second ? &member.target : &member.source);
+      }
+      [[maybe_unused]] typename PendingOf<Loader>::Type pending{};
       const int out_block = tile.group / across;
       const int in_block = tile.group % across;
 #pragma unroll 1
@@ -114,10 +135,15 @@ struct ProductJob : ProductBase<Element, Shape, Mma, Loader> {
               copy_or_clear(own_place(ring.data(), n), piece + rows[n] * x.row_stride, column < depth);
           }
         };
-        loader.load(ring.data() + kRightAt, ring.full_barrier(), {out_block, in_block, tile.left, first}, claim_stage,
-                    copy_x);
-        arrive_after_copies(ring.full_barrier());
+        const BlockStep step{out_block, in_block, tile.left, first};
+        if constexpr (kFillsLate) {
+          loader.load(pending, ring.data() + kRightAt, ring.full_barrier(), step, claim_stage, copy_x);
+        } else {
+          loader.load(ring.data() + kRightAt, ring.full_barrier(), step, claim_stage, copy_x);
+          arrive_after_copies(ring.full_barrier());
+        }
       }
+      if constexpr (kFillsLate) loader.finish(pending);
     }
     if (turn % kTeams != 0) return;
     ring.await_empty();
@@ -128,7 +154,7 @@ struct ProductJob : ProductBase<Element, Shape, Mma, Loader> {
   __device__ __forceinline__ void consume(Memory& ring, int warp) const {
     const Mma mma{warp / 4};
     const int row = 16 * warp + lane() % 16;
-    typename Base::Writer writer(Base::other().staging[warp]);
+    [[maybe_unused]] typename Base::Writer writer(Base::other().staging[warp]);
     for (;;) {
       ring.await_full();
       const GroupTile tile = note(ring);
@@ -151,7 +177,13 @@ struct ProductJob : ProductBase<Element, Shape, Mma, Loader> {
         }
         ring.mark_empty();
       }
-      if (16 * warp < tile.count) writer.take(RowEpilogue::of(problem, tile.group), sums, own, tile.left);
+      if (16 * warp >= tile.count) continue;
+      const RowEpilogue epilogue = RowEpilogue::of(problem, tile.group);
+      if constexpr (std::is_same_v<Gated, NoGate>) {
+        writer.take(epilogue, sums, own, tile.left);
+      } else {
+        gate.template take<Element, Shape>(Base::other().staging[warp], epilogue.bias, sums, own.target, tile.left);
+      }
     }
   }
 };
@@ -307,18 +339,24 @@ struct OuterJob : QueuedJob<Element, Shape, Mma, OuterNote, 1, 12> {
   }
 };
 
-template <TileSize Size, class Mma, template <class, bool> class Loader>
-void multiply_on(const Call& call, const BlockProduct& problem) {
+template <TileSize Size, class Mma, template <class, class, bool> class Loader, bool Transposed, class Gated = NoGate>
+void launch_product(const Call& call, const BlockProduct& problem, const Routed& routed, RowOrder order = {},
+                    const Gated& gate = {}) {
   using Shape = ShapeOf<Size>;
-  const ProductRouting<float> routing = route_product<float>(call, problem, Size);
+  const ProductRouting<float> routing = routed.routing ? *routed.routing : route_product<float>(call, problem, Size);
+  const auto across = static_cast<unsigned>(ceil_div(problem.weight.first.rows, Size.columns));
+  const TileList tiles{routing.tiles.bands, routing.tiles.counters, Size, across, routed.is_second};
   with_half_type(problem.x.dtype, [&]<class Element>(Element) {
-    const auto run = [&]<bool Transposed>() {
-      const ProductJob<Element, Shape, Mma, Loader<Shape, Transposed>> job{
-          {}, {problem.weight, problem.choices}, problem, routing.members, routing.tiles};
-      launch_job(call, job, routing.most_tiles);
-    };
-    problem.weight.first.runs_along_rows() ? run.template operator()<false>() : run.template operator()<true>();
+    const ProductJob<Element, Shape, Mma, Loader<Element, Shape, Transposed>, Gated> job{
+        {}, {problem, order}, problem, routing.members, tiles, gate};
+    launch_job(call, job, routing.most_tiles / routing.tiles.across * across);
   });
+}
+
+template <TileSize Size, class Mma, template <class, class, bool> class Loader>
+void multiply_on(const Call& call, const BlockProduct& problem, const Routed& routed) {
+  problem.weight.first.runs_along_rows() ? launch_product<Size, Mma, Loader, false>(call, problem, routed)
+                                         : launch_product<Size, Mma, Loader, true>(call, problem, routed);
 }
 
 template <TileSize Size, class Mma>

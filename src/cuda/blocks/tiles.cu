@@ -4,8 +4,8 @@
 
 namespace sparring::cuda::blocks {
 
-void multiply_portable(const Call& call, const BlockProduct& problem) {
-  multiply_on<kSquareTile, WarpMma, ThreadLoader>(call, problem);
+void multiply_portable(const Call& call, const BlockProduct& problem, const Routed& routed) {
+  multiply_on<kSquareTile, WarpMma, ThreadLoader>(call, problem, routed);
 }
 
 void outer_portable(const Call& call, const BlockOuter& problem) { outer_on<kSquareTile, WarpMma>(call, problem); }

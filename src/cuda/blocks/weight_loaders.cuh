@@ -18,18 +18,29 @@ struct BlockStep {
   int out_block, in_block, left, first;
 };
 
+// Which rows of a block make up a tile, in boxes of 64. They come in order, or for a gate whose u starts at row `inner`
+// from g and u in turn.
+struct RowOrder {
+  int inner = 0;
+
+  __device__ __forceinline__ int row_of(int left, int box) const {
+    return inner == 0 ? left + box * Square::kRows : left / 2 + box / 2 * Square::kRows + box % 2 * inner;
+  }
+};
+
 // Takes any alignment and any strides. Lines are a block's rows, or its columns if Transposed.
-template <class Shape, bool Transposed>
+template <class Element, class Shape, bool Transposed>
 class ThreadLoader {
  public:
   static constexpr bool kTransposed = Transposed;
   static constexpr bool kStores = true;
 
-  ThreadLoader(const BlockArray& weight, const Choices& choices)
-      : lines_(lines_of(weight).as<const uint16_t>()),
-        out_stride_(weight.out_stride),
-        in_stride_(weight.in_stride),
-        is_aligned_(has_whole_pieces(weight)) {
+  ThreadLoader(const BlockProduct& problem, RowOrder /*in order*/)
+      : lines_(lines_of(problem.weight).as<const uint16_t>()),
+        out_stride_(problem.weight.out_stride),
+        in_stride_(problem.weight.in_stride),
+        is_aligned_(has_whole_pieces(problem.weight)) {
+    const Choices& choices = problem.choices;
     const auto reach = [](int64_t size, int64_t stride) { return at_least<int64_t>((size - 1) * stride, 0); };
     end_ = lines_.data + reach(choices.out.blocks, out_stride_) + reach(choices.in.blocks, in_stride_) +
            reach(lines_.rows, lines_.row_stride) + lines_.columns;

@@ -6,6 +6,9 @@
 namespace sparring::cuda::linear {
 namespace {
 
+// Tiles count tokens, rows and a row's bytes in 32 bits.
+constexpr int64_t kLongestSide = (int64_t{1} << 30) - 1024;
+
 // Adds the matrices of `parts` in order, and finishes the sums. `parts` may be the result itself.
 template <class Sum>
 __global__ void __launch_bounds__(kThreads)
@@ -36,16 +39,21 @@ Loading loading_of(const AnyWeight& weight) {
   return selects ? Loading::ragged_selected : Loading::ragged_multiplied;
 }
 
+template <Loading Kind>
+void launch_kind(const Call& call, const Linear& problem, const TilePlan& plan) {
+  if constexpr (SPARRING_HOPPER) {
+    if (gpu(call).runs_hopper_kernels) return launch_hopper<Kind>(call, problem, plan);
+  }
+  launch_portable<Kind>(call, problem, plan);
+}
+
 template <Loading Kind = Loading::sparse24>
 void launch_tiles(const Call& call, const Linear& problem, const TilePlan& plan) {
   if constexpr (Kind != Loading::dense) {
     if (loading_of(problem.weight) != Kind)
       return launch_tiles<Loading{static_cast<int>(Kind) + 1}>(call, problem, plan);
   }
-  if constexpr (SPARRING_HOPPER) {
-    if (gpu(call).runs_hopper_kernels) return launch_hopper<Kind>(call, problem, plan);
-  }
-  launch_portable<Kind>(call, problem, plan);
+  launch_kind<Kind>(call, problem, plan);
 }
 
 void multiply_on_tensor_cores(const Call& call, const Linear& problem) {
@@ -73,14 +81,37 @@ void multiply_by_blas(const Call& call, const Linear& problem) {
   with_compute_type(epilogue.out.dtype, [&]<class T>(T) { finish_sums<T>(call, epilogue.out, epilogue); });
 }
 
+// Each tile of the weight's `rows` reads x again, and rows that straddle cache lines take longer than a copy would.
+Held<AnyMatrices> for_tiles(const Call& call, const AnyMatrices& x, int64_t rows) {
+  constexpr int64_t kLineBytes = 128, kManyTokens = 128, kManyRows = 2048;
+  const bool straddles = (x.row_stride * size_of(x.dtype) | reinterpret_cast<intptr_t>(x.data)) % kLineBytes != 0;
+  const bool copy_pays =
+      straddles && x.rows >= kManyTokens && rows >= kManyRows && size_of(x.dtype) < 4 && !std::getenv("T_NOPAD");
+  return suits_tiles(x) && !copy_pays ? Held<AnyMatrices>(x) : padded_copy(call, x);
+}
+
+bool multiply_transposed(const Call& call, const AnyMatrices& grad, const AnyWeight& weight, const AnyMatrices& out) {
+  if (weight.format != Format::sparse24 || !is_half(grad.dtype)) return false;
+  const Problem shape{Loading::sparse24_transposed, grad.rows, weight.columns, grad.columns * size_of(grad.dtype)};
+  const Machine machine{gpu(call).multiprocessors, gpu(call).runs_hopper_kernels};
+  if (expands_first(shape, machine) || std::max(weight.rows, weight.columns) > kLongestSide) return false;
+  const Held<AnyMatrices> aligned = for_tiles(call, grad, weight.columns);
+  const AnyWeight turned{weight.format, weight.columns, weight.rows, weight.values, weight.pattern};
+  const TilePlan plan = plan_tiles(shape, machine);
+  const bool is_direct = plan.steps.count == 1 && has_whole_pieces(out);
+  const auto parts =
+      is_direct ? Held<AnyMatrices>(out) : call.scratch(DType::float32, {plan.steps.count, out.rows, out.columns}, 4);
+  launch_kind<Loading::sparse24_transposed>(call, {aligned, turned, {parts}}, plan);
+  if (!is_direct) finish_sums<float>(call, parts, {out});
+  return true;
+}
+
 void multiply(const Call& call, const Linear& problem) {
   const auto& [x, weight, epilogue] = problem;
   if (x.columns == 0) return stream_weight(call, problem);
   const bool is_wide = size_of(x.dtype) >= 4;
   if (is_wide && x.rows > 3 * kStreamedTokens) return multiply_by_blas(call, problem);
-  const Held<AnyMatrices> aligned = suits_tiles(x) ? Held<AnyMatrices>(x) : padded_copy(call, x);
-  // Tiles count tokens, rows and a row's bytes in 32 bits.
-  constexpr int64_t kLongestSide = (int64_t{1} << 30) - 1024;
+  const Held<AnyMatrices> aligned = for_tiles(call, x, weight.rows);
   if (is_wide || std::max({x.rows, x.columns, weight.rows}) > kLongestSide) {
     return stream_weight(call, {aligned, weight, epilogue});
   }
@@ -121,7 +152,7 @@ void run_packing_job(const Call& call, const packing::Job& any) {
 
 template <>
 const sparring::LinearKernels& sparring::cuda::kernel_table() {
-  static constexpr LinearKernels kKernels{linear::multiply, linear::expand, linear::pass_through_activation,
-                                          linear::run_packing_job};
+  static constexpr LinearKernels kKernels{linear::multiply, linear::multiply_transposed, linear::expand,
+                                          linear::pass_through_activation, linear::run_packing_job};
   return kKernels;
 }

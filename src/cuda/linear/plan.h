@@ -9,7 +9,16 @@ namespace sparring::cuda::linear {
 
 // How a tile of the weight reaches the tensor cores. The two masks are boolean, and of the weight's type. A ragged
 // weight or mask has rows that do not start on 16-byte boundaries.
-enum class Loading { sparse24, bitmap, selected, multiplied, ragged_selected, ragged_multiplied, dense };
+enum class Loading {
+  sparse24,
+  bitmap,
+  selected,
+  multiplied,
+  ragged_selected,
+  ragged_multiplied,
+  dense,
+  sparse24_transposed
+};
 
 constexpr bool is_ragged(Loading loading) {
   return loading == Loading::ragged_selected || loading == Loading::ragged_multiplied;
@@ -30,11 +39,13 @@ inline constexpr TileSize kHopperBitmap[] = {{64, 16, 2, 2}, {128, 16, 2, 2}, {1
 inline constexpr TileSize kHopperMasked[] = {{64, 16, 2}, {128, 16, 2}, {128, 64, 1}, {128, 128, 1}, {128, 256, 1}};
 inline constexpr TileSize kHopperRagged[] = {{128, 32, 1, 2}, {128, 256, 1}};
 inline constexpr TileSize kHopperDense[] = {{128, 16, 2}, {128, 128, 1}, {128, 192, 1}, {128, 256, 1}};
+inline constexpr TileSize kHopperTransposed[] = {{256, 16, 2}, {256, 64, 1}, {256, 128, 1}};
 inline constexpr TileSize kPortableSparse24[] = {{64, 16, 2}, {128, 64, 2}, {256, 96, 1}};
 inline constexpr TileSize kPortableBitmap[] = {{64, 16, 2, 2}, {64, 64, 2}};
 inline constexpr TileSize kPortableMasked[] = {{64, 16, 1}, {128, 64, 1}};
 inline constexpr TileSize kPortableRagged[] = {{64, 32, 2, 2}, {128, 64, 1}};
 inline constexpr TileSize kPortableDense[] = {{64, 16, 2}, {256, 64, 1}};
+inline constexpr TileSize kPortableTransposed[] = {{256, 16, 1}, {256, 64, 1}};
 }  // namespace sizes
 
 // Each of these is a kernel for each dtype.
@@ -48,6 +59,8 @@ constexpr std::span<const TileSize> tile_sizes(Loading loading, bool hopper) {
       return hopper ? List(sizes::kHopperBitmap) : List(sizes::kPortableBitmap);
     case Loading::dense:
       return hopper ? List(sizes::kHopperDense) : List(sizes::kPortableDense);
+    case Loading::sparse24_transposed:
+      return hopper ? List(sizes::kHopperTransposed) : List(sizes::kPortableTransposed);
     default:
       return hopper ? List(sizes::kHopperMasked) : List(sizes::kPortableMasked);
   }
@@ -79,7 +92,7 @@ struct TilePlan {
 // at which one multiprocessor takes in data, or by decoding.
 inline double estimate_cycles(const Problem& problem, const Machine& machine, const TilePlan& plan) {
   const TileSize size = tile_sizes(problem.loading, machine.hopper)[plan.size];
-  constexpr double kWeightBytes[] = {0.5625, 0.5, 1.5, 2, 1.5, 2, 1};  // for each byte of a dense weight
+  constexpr double kWeightBytes[] = {0.5625, 0.5, 1.5, 2, 1.5, 2, 1, 0.5625};  // for each byte of a dense weight
   const double weight_bytes = kWeightBytes[static_cast<int>(problem.loading)] * size.rows * size.panels * kPanelBytes;
   const auto tokens = static_cast<double>(std::min<int64_t>(size.tokens, problem.tokens));
   // Ragged rows straddle sectors and cache lines, and come in small copies.
@@ -136,6 +149,7 @@ inline TilePlan plan_tiles(const Problem& problem, const Machine& machine) {
 // With enough tokens, it is faster to write the dense weight once than to apply the mask for each tile of tokens.
 inline bool expands_first(const Problem& problem, const Machine& machine) {
   if (problem.loading == Loading::sparse24 || problem.loading == Loading::dense) return false;
+  if (problem.loading == Loading::sparse24_transposed) return problem.tokens > (machine.hopper ? 2048 : 256);
   if (is_ragged(problem.loading)) return problem.tokens > (machine.hopper ? 512 : 64);
   return problem.tokens > (machine.hopper ? 1024 : 256);
 }

@@ -135,8 +135,12 @@ struct TileJob {
         Mma::release(ring, cluster());
       }
       if (!merge_shifts<Shape>(sums, staging, warp)) return;
-      finish_warp<Element, Shape>(epilogue, writing, sums, staging,
-                                  {work.part, work.first_token, work.tokens, work.top});
+      if constexpr (Kind == Loading::sparse24_transposed) {
+        Weights::write(epilogue.out, sums, work.part, work.first_token, work.tokens, work.top);
+      } else {
+        finish_warp<Element, Shape>(epilogue, writing, sums, staging,
+                                    {work.part, work.first_token, work.tokens, work.top});
+      }
     });
   }
 };

@@ -28,9 +28,8 @@ struct LabelCrew {
   }
   template <class T>
   __device__ static CellRow<T> stage(T* buffer, CellRow<T> rows, int size) {
-    if constexpr (!InShared) return rows;
-    for (int n = threadIdx.x; n < size; n += blockDim.x) copy_async(buffer + n, rows.data + n);
-    return {buffer, rows.part_stride};
+    for (int n = threadIdx.x; InShared && n < size; n += blockDim.x) copy_async(buffer + n, rows.data + n);
+    return {InShared ? buffer : rows.data, rows.part_stride};
   }
   __device__ static void await_stages() {
     if constexpr (InShared) await_all_copies();
@@ -48,28 +47,27 @@ struct LabelCrew {
 template <class Walk>
 inline constexpr int kMostWalkThreads = sizeof(typename Walk::T) == 4 ? 1024 : 512;
 
-template <class Walk, class... Others>
+template <class Walk>
 __global__ void __launch_bounds__(kThreads)
-    prepare_kernel(const __grid_constant__ segments::Model model, const Numbering steps, int size_bits,
-                   const Others... others) {
+    prepare_kernel(const __grid_constant__ segments::Model model, const Numbering steps, int size_bits) {
   await_earlier_kernels();
   if (const int64_t number = global_thread() >> size_bits; number < steps.count()) {
     const Position at = steps[number];
-    Walk::prepare(model, Team::apart(1 << size_bits), at.row, static_cast<int>(at.column), others...);
+    Walk::prepare(model, Team::apart(1 << size_bits), at.row, static_cast<int>(at.column));
   }
 }
 
-template <class Walk, class Crew, class... Others>
+template <class Walk, class Crew>
 __global__ void __launch_bounds__(kMostWalkThreads<Walk>)
-    walk_kernel(const __grid_constant__ segments::Model model, char* memory, int64_t bytes, const Others... others) {
+    walk_kernel(const __grid_constant__ segments::Model model, char* memory, int64_t bytes) {
   await_earlier_kernels();
   segments::Arena arena{Crew::kStages ? dynamic_shared<char>() : memory + blockIdx.x * bytes};
-  Walk(model, arena).run(Crew::of_block(), blockIdx.x, others...);
+  Walk(model, arena).run(Crew::of_block(), blockIdx.x);
 }
 
 // Returns false if the crew's memory is to be shared memory, and does not fit there.
-template <class Walk, class Crew, class... Others>
-bool launch_walk(const Call& call, const segments::Model& model, const Others&... others) {
+template <class Walk, class Crew>
+bool launch_walk(const Call& call, const segments::Model& model) {
   const int64_t bytes = segments::ArenaSize::of<Walk>(model);
   if (Crew::kStages && bytes > gpu(call).most_shared_bytes) return false;
   const int warps = at_least(Walk::groups_for(model.labels) / Crew::kGroupsInStep, 1);
@@ -78,28 +76,27 @@ bool launch_walk(const Call& call, const segments::Model& model, const Others&..
   grid.most_shared_bytes = gpu(call).most_shared_bytes;
   const auto memory = Crew::kStages ? nullptr : call.allocate(model.items() * bytes);
   call.note(Crew::kStages ? "walk in shared memory" : "walk in global memory", {Crew::kTeamSize});
-  launch<walk_kernel<Walk, Crew, Others...>>(call, early(call, grid), model, static_cast<char*>(memory.get()), bytes,
-                                             others...);
+  launch<walk_kernel<Walk, Crew>>(call, early(call, grid), model, static_cast<char*>(memory.get()), bytes);
   return true;
 }
 
-template <template <class, class> class Walk, class Value, class... Others>
-void walk_segments(const Call& call, const segments::Model& model, const Others&... others) {
+template <template <class, class> class Walk, class Value>
+void walk_segments(const Call& call, const segments::Model& model) {
   using Narrow = LabelCrew<8, true>;
   using Wide = LabelCrew<kWarp, true>;
   using Roomy = LabelCrew<kWarp, false>;
   if (const Numbering steps({1, model.items(), model.lengths.most}); steps.count() > 0) {
     const int size_bits = std::bit_width<unsigned>(std::clamp(ceil_div(model.labels, 3), 1, kWarp) - 1);
-    launch<prepare_kernel<Walk<Value, Narrow>, Others...>>(
-        call, early(call, {ceil_div(steps.count() << size_bits, kThreads)}), model, steps, size_bits, others...);
+    launch<prepare_kernel<Walk<Value, Narrow>>>(call, early(call, {ceil_div(steps.count() << size_bits, kThreads)}),
+                                                model, steps, size_bits);
   }
   // Whole warps pay where there are many durations for each label.
   if (model.longest <= 64 || model.labels > 64) {
-    if (launch_walk<Walk<Value, Narrow>, Narrow>(call, model, others...)) return;
-  } else if (launch_walk<Walk<Value, Wide>, Wide>(call, model, others...)) {
+    if (launch_walk<Walk<Value, Narrow>, Narrow>(call, model)) return;
+  } else if (launch_walk<Walk<Value, Wide>, Wide>(call, model)) {
     return;
   }
-  launch_walk<Walk<Value, Roomy>, Roomy>(call, model, others...);
+  launch_walk<Walk<Value, Roomy>, Roomy>(call, model);
 }
 
 void walk_forward(const Call& call, const segments::Model& model);

@@ -6,14 +6,11 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-import transformers
 from torch.autograd import grad, gradcheck
 
 from block_layers import FLOAT_NAMES, arguments, definition, with_gradients
 from reference import ACTIVATIONS
 from sparring import block_sparse_linear
-from sparring._integrations.experts import run_experts
-from sparring.integrations import register_transformers
 from sparring.nn import BlockSparseLinear
 
 SMALL = (3, (3, 4, 2), (4, 3, 2))
@@ -101,55 +98,3 @@ def test_the_module(device):
     assert grad(out.sum(), layer.weight)[0].dtype == torch.float32
     on_meta = layer.to("meta")(x.to("meta"), **{name: value.to("meta") for name, value in sides.items()})
     assert on_meta.shape == want.shape
-
-
-COMMON = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
-CONFIGS = {
-    "Mixtral": {"intermediate_size": 44, "num_local_experts": 5},
-    "Qwen3Moe": {"moe_intermediate_size": 24, "num_experts": 6},
-    "GptOss": {"intermediate_size": 20, "num_local_experts": 4},
-}
-
-
-def small_model(name, implementation):
-    torch.manual_seed(0)
-    sizes = {**COMMON, **CONFIGS[name], "num_key_value_heads": 2, "num_experts_per_tok": 2}
-    config = getattr(transformers, f"{name}Config")(**sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    return model
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_transformers_models(device, name):
-    register_transformers()
-    tokens, results = torch.randint(50, (3, 11)), []
-    for implementation in ("eager", "sparring"):
-        model = small_model(name, implementation)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            out = model(tokens, labels=tokens)
-        assert any(event.name == "sparring::block_linear" for event in profile.events()) == (implementation != "eager")
-        results.append((out.logits, grad(out.loss, list(model.parameters()))))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("has_norm", [False, True])
-def test_experts_without_a_gate_and_with_empty_slots(device, has_norm):
-    class Experts:
-        num_experts, has_gate, has_bias, is_transposed, act_fn = 3, False, True, True, torch.tanh
-        up_proj, up_proj_bias = torch.randn(3, 6, 5), torch.randn(3, 5)
-        down_proj, down_proj_bias = torch.randn(3, 5, 6), torch.randn(3, 6)
-        has_post_expert_norm = has_norm
-
-        def _apply_post_expert_norm(self, out, ids):
-            return out / out.norm(dim=-1, keepdim=True) * (1 + ids[:, None])
-
-    own, x, index, weights = Experts(), torch.randn(2, 6), torch.tensor([[3, 1], [2, 0]]), torch.rand(2, 2)
-    want = torch.zeros(2, 6)
-    for token, slot in (index < 3).nonzero():
-        expert = index[token, slot]
-        inner = (x[token] @ own.up_proj[expert] + own.up_proj_bias[expert]).tanh()
-        out = inner @ own.down_proj[expert] + own.down_proj_bias[expert]
-        want[token] += weights[token, slot] * (out / out.norm() * (1 + expert) if has_norm else out)
-    torch.testing.assert_close(run_experts(own, x, index, weights), want)

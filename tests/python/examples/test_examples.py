@@ -11,12 +11,14 @@ import additive_transducer
 import align
 import conditional_mlp
 import ctc_digits
+import dependency_parser
 import hmm_demo
 import prune_model
 import shortest_paths
 import sinkhorn
 import tagger
 from edge_list import Edge, read_edges
+from treebanks import read_conllu
 
 EDGES = [Edge("Zürich", "New York", 1234.5), Edge("New York", "B", 7)]
 
@@ -202,14 +204,13 @@ def test_conditional_mlp(monkeypatch, capsys):
 
 
 def conllu(*sentences):
-    rows = (
-        "# text\n1-2\tboth"
-        + "\t_" * 8
-        + "\n"
-        + "".join(f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, (word, tag) in enumerate(pairs, 1))
-        for pairs in ([item.split("/") for item in sentence.split()] for sentence in sentences)
-    )
-    return "\n".join(rows)
+    """From words as word/TAG or word/TAG/head."""
+
+    def row(number, word, tag, head="_"):
+        return f"{number}\t{word}\t_\t{tag}\t_\t_\t{head}\t_\t_\t_\n"
+
+    rows = ("".join(row(n, *item.split("/")) for n, item in enumerate(own.split(), 1)) for own in sentences)
+    return "\n".join("# text\n" + row("1-2", "both", "_") + own for own in rows)
 
 
 def test_tagger(tmp_path, monkeypatch, capsys):
@@ -226,8 +227,23 @@ def test_tagger(tmp_path, monkeypatch, capsys):
         ("1 the DET", "line 1: expected a word's number"),
         (conllu("a/_"), "line 3: expected a tag"),
         (b"\xff\xfe", "UTF-8"),
+        (conllu("a/X"), "line 3: expected a head's number"),
+        (conllu("a/X/0 b/X/3 c/X/2"), "line 3: expected heads that form a tree"),
+        (conllu("a/X/0 b/X/7"), "line 3: expected heads that form a tree"),
     ],
 )
-def test_tagger_refuses(tmp_path, content, message):
+def test_bad_treebanks_are_named(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
-        tagger.read_conllu(saved(tmp_path, content))
+        read_conllu(saved(tmp_path, content), with_heads=True)
+
+
+def test_dependency_parser(tmp_path, monkeypatch, capsys):
+    trees = ["the/D/2 fish/N/3 swim/V/0", "fish/V/0 the/D/3 swim/N/1", "a/X/3 b/Y/0 c/Z/2"]
+    (tmp_path / "test.conllu").write_text(conllu(*trees[:2]))
+    arguments = saved(tmp_path, conllu(*trees)), tmp_path / "test.conllu", "--plot", tmp_path / "picture.png"
+    assert run(dependency_parser, monkeypatch, capsys, *arguments, "--epochs", 30).splitlines() == [
+        "Not projective: 1 of 3 training trees",
+        "Not projective: 0 of 2 test trees",
+        "Unlabelled attachment score: 100.00% for the best tree, and 100.00% for greedy heads",
+    ]
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")

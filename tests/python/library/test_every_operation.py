@@ -40,6 +40,8 @@ def test_against_the_definitions(device, name, sizes, dtype, data):
     assert got.dtype == (torch.promote_types(dtype, torch.float32) if operation.is_loss else dtype)
     if name == "multiplied" and dtype.itemsize == 2:  # the masked weight may or may not be rounded
         torch.testing.assert_close(got.double(), want, rtol=0.02, atol=0.03, equal_nan=True)
+    elif name == "experts" and dtype.itemsize == 2:  # each of its stages is rounded
+        torch.testing.assert_close(got.double(), want, rtol=0, atol=3 * torch.finfo(dtype).eps * (1 + want.abs().max()))
     else:
         assert_exact(got, want)
 

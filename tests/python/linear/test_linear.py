@@ -238,3 +238,14 @@ def test_int8_is_exact_up_to_its_limit_and_refused_beyond(device, tokens):
     for out_dtype in (None, torch.float32, torch.float64):
         with pytest.raises(ValueError, match=r"at most 262140 columns.*262144"):
             sparse_linear(x, Sparse24.from_dense(weight), out_dtype=out_dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "shape", [(3, 70, 45), (16, 2100, 520), (50, 200, 17000), (61, 1030, 263), (250, 136, 17000), (300, 2056, 2056)]
+)
+def test_the_gradient_through_a_frozen_2_4_weight(device, dtype, shape):
+    tokens, rows, columns = shape
+    layer, seed = Layer("sparse24", rows, columns, dtype), torch.randn(tokens, rows).to(dtype)
+    x = torch.zeros(tokens, columns, dtype=dtype, requires_grad=True)
+    assert_linear_close(torch.autograd.grad(layer(x), x, seed)[0], seed, layer.dense.T)

@@ -9,10 +9,24 @@ import torch
 import alignments
 import block_layers
 import chains
+import expert_layers
 import graphs
 import reference
+import structures
 from layers import KINDS, Layer
-from sparring import Banded, align, block_sparse_linear, chain, closure, masked_linear, matmul
+from sparring import (
+    Banded,
+    align,
+    arcs,
+    block_sparse_linear,
+    chain,
+    closure,
+    experts,
+    masked_linear,
+    matmul,
+    segments,
+    spans,
+)
 
 
 class Operation(NamedTuple):
@@ -127,12 +141,37 @@ def _alignment(name, items, rows, columns, dtype):
     return Operation(ours, of_each, [torch.randn(items, rows, columns).to(dtype)], {}, is_loss=name != "grid")
 
 
+def _structure(name, items, length, labels, dtype):
+    items, length, labels = min(items, 2), min(length, 20), min(labels, 12)
+    module = {"segments": segments, "spans": spans, "arcs": arcs}[name]
+    shapes = (
+        [(items, length, labels), (labels, labels), (4, labels)] if name == "segments" else [(items, length, length)]
+    )
+
+    def of_each(first, *rest):
+        return torch.stack([getattr(structures, name)(torch.logsumexp, own, *rest) for own in first])
+
+    return Operation(module.log_partition, of_each, [torch.randn(shape).to(dtype) for shape in shapes], {})
+
+
+def _experts(tokens, hidden, inner, dtype):
+    made = expert_layers.arguments((tokens, hidden, inner, 4, 2), dtype, empty=0)
+
+    def call(function, *floats):
+        return function(**{**made, **dict(zip(expert_layers.FLOAT_NAMES, floats, strict=True))})
+
+    inputs = [made[name] for name in expert_layers.FLOAT_NAMES]
+    return Operation(partial(call, experts), partial(call, expert_layers.definition), inputs, {}, True)
+
+
 # Each takes three sizes and a dtype.
 OPERATIONS = {
     **{semiring: partial(_product, semiring, False) for semiring in reference.SEMIRINGS},
     **{f"band_{semiring}": partial(_product, semiring, True) for semiring in reference.SEMIRINGS},
     **{kind: partial(_linear, kind) for kind in KINDS},
     "gated": _gated,
+    "experts": _experts,
+    **{name: partial(_structure, name) for name in ("segments", "spans", "arcs")},
     **{f"closure_{semiring}": partial(_closure, semiring) for semiring in ("min_plus", "log")},
     **{name: partial(_chain, name) for name in ("log_partition", "marginals", "viterbi")},
     **{name: partial(_alignment, name) for name in ("grid", "soft_dtw", "smith_waterman", "ctc", "rnnt")},

@@ -10,11 +10,26 @@ import torch
 from torch.autograd import grad
 
 import chains
+import expert_layers
 from block_layers import GATED_SHAPES, arguments, with_gradients
 from graphs import CLOSURES, GRAPH_SHAPES, graph
 from layers import KINDS, TILE_SHAPES, Layer
 from reference import BAND_CASES, INF, KERNEL_SHAPES, band_operands, operands, random_2_4, relaid
-from sparring import Banded, Sparse24, align, block_sparse_linear, chain, closure, matmul, nn, sparse_linear
+from sparring import (
+    Banded,
+    Sparse24,
+    align,
+    arcs,
+    block_sparse_linear,
+    chain,
+    closure,
+    experts,
+    matmul,
+    nn,
+    segments,
+    spans,
+    sparse_linear,
+)
 
 CHAIN_SHAPES = chains.CHAIN_SHAPES | chains.LONG_SHAPES
 VARIANTS = [("plain", torch.float32, 16), ("transposed", torch.float64, 300), ("unaligned", torch.float16, 60)]
@@ -48,7 +63,7 @@ def run_linear(tokens, rows, columns):
             layer, x = Layer(kind, rows, columns, dtype), torch.randn(tokens, columns, dtype=dtype, requires_grad=True)
             out = layer(x, torch.randn(rows, dtype=dtype), activation)
             # Larger gradients reach kernels of cuBLAS whose writes initcheck does not see.
-            if tokens < 4:
+            if tokens < 4 or (kind == "sparse24" and dtype.itemsize == 2 and tokens <= 256):
                 grad(out.sum(), x)
         if layer.packed:
             module = nn.SparseLinear(layer.packed)
@@ -119,15 +134,49 @@ def run_alignments():
         grad(sum(total.sum() for total in totals), scores)
 
 
+def run_structures():
+    lengths = torch.tensor([37, 5, 0, 99])
+    for dtype in (torch.float32, torch.float64):
+        emissions, scores = (torch.randn(4, 70, size, dtype=dtype, requires_grad=True) for size in (11, 70))
+        calls = [(spans, [scores]), (arcs, [scores])]
+        for durations in (scores[0, :5, :11], scores[0, :, :11], scores[:, :, :33].unflatten(2, (3, 11))):
+            calls.append((segments, [emissions, scores[0, :11, :11], durations]))
+        calls.append((segments, [scores[:, :40].repeat(1, 1, 4), scores[0].repeat(4, 4), scores[0, :3].repeat(1, 4)]))
+        for module, own in calls:
+            module.sample(*own, lengths=lengths, num_samples=2)
+            totals = [function(*own, lengths=lengths) for function in (module.log_partition, module.entropy)]
+            grad(sum(totals, module.viterbi(*own, lengths=lengths)[0]).sum(), own)
+
+
+def run_experts():
+    for shape in expert_layers.EXPERT_SHAPES.values():
+        for dtype, gate, is_float8 in [
+            (torch.bfloat16, "first", False),
+            (torch.float16, "interleaved", True),
+            (torch.float32, None, True),
+        ]:
+            made = expert_layers.arguments(shape, dtype, gate, is_float8=is_float8)
+            made["index"][0, 0] = 10**6
+            expert_layers.with_gradients(experts, made)
+            expert_layers.with_gradients(
+                experts, made | {name: made[name].mT.contiguous().mT for name in ("up", "down")}
+            )
+
+
+WHOLE = {
+    "mixture": run_mixture,
+    "second_tier": run_second_tier,
+    "alignments": run_alignments,
+    "structures": run_structures,
+    "experts": run_experts,
+}
+
+
 def run(name):
-    if name == "alignments":
-        return run_alignments()
-    if name == "second_tier":
-        return run_second_tier()
+    if name in WHOLE:
+        return WHOLE[name]()
     if name in GRAPH_SHAPES:
         return run_closure(GRAPH_SHAPES[name])
-    if name == "mixture":
-        return run_mixture()
     if name in CHAIN_SHAPES:
         return run_chain(CHAIN_SHAPES[name])
     if name in GATED_SHAPES:
@@ -147,8 +196,7 @@ def run(name):
 
 
 if __name__ == "__main__":
-    names = [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES, *GATED_SHAPES, "mixture", *CHAIN_SHAPES]
-    names += ["second_tier", "alignments", *GRAPH_SHAPES]
+    names = [*KERNEL_SHAPES, *BAND_CASES, *LINEAR_SHAPES, *GATED_SHAPES, *CHAIN_SHAPES, *GRAPH_SHAPES, *WHOLE]
     torch.manual_seed(0)
     with torch.device("cuda"):
         for name in sys.argv[1:] or names:

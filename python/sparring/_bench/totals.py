@@ -1,0 +1,27 @@
+"""Workloads of a structure's totals and their gradients."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd import grad
+
+from sparring._bench.case import Function, Peer, Workload
+
+
+def _trained(function: Function, scores: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    scores = [own.detach().requires_grad_() for own in scores]
+    totals = function(*scores)
+    return totals.detach(), *grad(totals, scores, torch.ones_like(totals))
+
+
+def training(ours: Function, definition: Function, scores: Sequence[Tensor], peers: list[Peer]) -> Workload:
+    """Each function maps the scores to the totals."""
+
+    def check() -> None:
+        wanted = _trained(definition, [own.double() for own in scores])
+        for got, want in zip(_trained(ours, scores), wanted, strict=True):
+            torch.testing.assert_close(got.double(), want, rtol=2e-4, atol=2e-4)
+
+    return Workload(ours, lambda function: partial(_trained, function, scores), check, peers)

@@ -1,0 +1,151 @@
+"""`sparring.experts`."""
+
+from math import inf, prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparring._blocks.expert_operators import Experts
+from sparring._operator.checks import FLOATS, autocast_linear, check_axes, check_like, check_tensor, checked_number
+from sparring._operator.description import MaybeTensor
+from sparring._operator.modes import hidden_from_dynamo, is_plain, is_tracked
+from sparring._operator.native import number_of
+
+ACTIVATIONS = {name: number_of("ExpertActivation", name) for name in ("silu", "gelu", "gelu_tanh", "relu", "relu2")}
+GATES = {name: number_of("GateRows", name or "none") for name in ("first", "interleaved", None)}
+FLOAT8, SCALE_BLOCK = torch.float8_e4m3fn, 128
+_REFUSALS = (RuntimeError, ValueError, TypeError, AttributeError, NotImplementedError)
+
+
+def experts(
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    index: Tensor,
+    weights: MaybeTensor = None,
+    *,
+    up_bias: MaybeTensor = None,
+    down_bias: MaybeTensor = None,
+    activation: str = "silu",
+    gate: str | None = "first",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    offset: float = 0.0,
+    up_scale: MaybeTensor = None,
+    down_scale: MaybeTensor = None,
+) -> Tensor:
+    """A whole layer of experts. With e = index[j]:
+
+        g, u = split(up[e] @ x + up_bias[e])
+        y = sum over j of weights[j] * (down[e] @ (act(min(g, limit)) * (clamp(u, limit) + offset)) + down_bias[e])
+
+    `x` is `[..., hidden]`, and `index` and `weights` are `[..., k]`. `up` is `[experts, 2 * inner, hidden]` and `down`
+    is `[experts, hidden, inner]`, with any strides. Index -1 is an empty slot.
+
+    `gate="first"` takes g from the first half of the rows, and "interleaved" from the even ones. With None, `up` has
+    `inner` rows, and the middle is act(g) alone. `activation` is "silu" (g * sigmoid(alpha * g)), "gelu", "gelu_tanh",
+    "relu" or "relu2" (its square).
+
+    A `float8_e4m3fn` weight is frozen, and has a scale for each block of 128 x 128 in `up_scale` or `down_scale`.
+    """
+    formula = _checked_formula(activation, gate, limit, alpha, offset)
+    tensors = (x, up, down, index, weights, up_bias, down_bias, up_scale, down_scale)
+    try:
+        # C++ checks all of this too. What it refuses goes on to the checks below, for their casts and their messages.
+        if is_plain(*tensors) and x.dim() == 2 and not any(own is not None and own.is_meta for own in tensors):
+            out: Tensor = Experts.dispatch_below_autograd(*tensors, *formula, False)[0]
+            return out
+    except _REFUSALS:
+        pass
+
+    check_tensor("x", x, FLOATS)
+    x, up_bias, down_bias = autocast_linear(x), autocast_linear(up_bias), autocast_linear(down_bias)
+    if x.dim() == 0:
+        raise ValueError("x: expected the shape [..., hidden], got ()")
+    up, down = _checked_weight("up", up, x), _checked_weight("down", down, x)
+    count, hidden, inner = up.shape[0], x.shape[-1], down.shape[2]
+    rows = ("inner", inner) if gate is None else ("2 * inner", 2 * inner)
+    _check_projection("down", (down, down_bias, down_scale), count, ("hidden", hidden), ("inner", inner), x)
+    _check_projection("up", (up, up_bias, up_scale), count, rows, ("hidden", hidden), x)
+    check_like("index", index, (torch.int32, torch.int64), None, "x", x)
+    if index.dim() == 0 or tuple(index.shape[:-1]) != tuple(x.shape[:-1]):
+        raise ValueError(
+            f"index: expected x's leading axes {tuple(x.shape[:-1])} and one of slots, got {tuple(index.shape)}"
+        )
+    if weights is not None:
+        dtypes = (x.dtype,) if x.dtype == torch.float32 else (x.dtype, torch.float32)
+        weights = weights if getattr(weights, "dtype", None) in dtypes else autocast_linear(weights)
+        check_like("weights", weights, dtypes, ("..., slots", index.shape), "x", x)
+        weights = weights.double() if x.dtype == torch.float64 else weights
+    return _experts(x, up, down, index, weights, up_bias, down_bias, up_scale, down_scale, *formula)
+
+
+def _checked_formula(activation: Any, gate: Any, limit: Any, alpha: Any, offset: Any) -> tuple[Any, ...]:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation: expected 'silu', 'gelu', 'gelu_tanh', 'relu' or 'relu2', got {activation!r}")
+    if not (gate is None or isinstance(gate, str)) or gate not in GATES:
+        raise ValueError(f"gate: expected 'first', 'interleaved' or None, got {gate!r}")
+    if limit is not None and not (limit := checked_number("limit", limit, "a number or None")) >= 0:
+        raise ValueError(f"limit: expected 0 or more, got {limit}")
+    alpha, offset = checked_number("alpha", alpha), checked_number("offset", offset)
+    for name, number in (("alpha", alpha), ("offset", offset)):
+        if not -inf < number < inf:
+            raise ValueError(f"{name}: expected a finite number, got {number}")
+    return ACTIVATIONS[activation], GATES[gate], limit, alpha, offset
+
+
+def _checked_weight(name: str, weight: Tensor, x: Tensor) -> Tensor:
+    check_tensor(name, weight, (*FLOATS, FLOAT8))
+    weight = weight if weight.dtype == FLOAT8 else autocast_linear(weight)
+    check_like(name, weight, (x.dtype, FLOAT8), None, "x", x)
+    check_axes(name, weight, "experts, rows, columns")
+    return weight
+
+
+def _check_projection(
+    name: str, given: tuple[Any, Any, Any], count: int, rows: tuple[str, int], columns: tuple[str, int], x: Tensor
+) -> None:
+    """`rows` and `columns` are the names and sizes of the weight's last axes."""
+    weight, bias, scale = given
+    check_like(
+        name, weight, (weight.dtype,), (f"experts, {rows[0]}, {columns[0]}", (count, rows[1], columns[1])), "x", x
+    )
+    if bias is not None:
+        check_like(f"{name}_bias", bias, (x.dtype,), (f"experts, {rows[0]}", (count, rows[1])), "x", x)
+    if weight.dtype == FLOAT8:
+        blocks = (count, *((size + SCALE_BLOCK - 1) // SCALE_BLOCK for _, size in (rows, columns)))
+        axes = f"experts, ceil({rows[0]} / {SCALE_BLOCK}), ceil({columns[0]} / {SCALE_BLOCK})"
+        check_like(f"{name}_scale", scale, (torch.float32, torch.bfloat16), (axes, blocks), "x", x)
+    elif scale is not None:
+        raise ValueError(f"{name}_scale: expected None, as {name} is {weight.dtype}, got {type(scale).__name__}")
+
+
+@hidden_from_dynamo
+def _experts(*arguments: Any) -> Tensor:
+    """Takes those of `Experts`, with any leading axes and without `traced`."""
+    x, up, down, index, weights, up_bias, down_bias, *rest = arguments
+    up, down, up_scale, down_scale = (
+        own.detach() if scale is not None else own
+        for own, scale in zip((up, down, *rest[:2]), rest[:2] * 2, strict=True)
+    )
+    leading = x.shape[:-1]
+    if len(leading) != 1:
+        x, index, weights = (
+            None if own is None else own.reshape(prod(leading), own.shape[-1]) for own in (x, index, weights)
+        )
+    layer = (
+        x,
+        up,
+        down,
+        index,
+        weights,
+        up_bias,
+        down_bias,
+        up_scale,
+        down_scale,
+        *rest[2:],
+        is_tracked(x, up, down, weights, up_bias, down_bias),
+    )
+    out = Experts(*layer).call().out
+    return out if len(leading) == 1 else out.view(*leading, out.shape[1])

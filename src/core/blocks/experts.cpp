@@ -1,0 +1,202 @@
+// The layer of experts: checks, empty shapes, and its passes and gradients made of the back ends' kernels.
+#include "sparring/experts.h"
+
+#include "core/blocks/shared.h"
+
+namespace sparring {
+namespace {
+
+using namespace block_layers;
+
+// Rows of scratch memory are whole pieces of 16 bytes.
+constexpr int64_t kAlignedRow = 8;
+
+const BlockKernels& kernels(const Call& call) { return call.kernels<BlockKernels>(); }
+
+void check_formula(const ExpertFormula& formula) {
+  if (formula.activation < ExpertActivation::silu || formula.activation > ExpertActivation::relu2)
+    reject("activation", "a member of ExpertActivation", std::to_string(static_cast<int>(formula.activation)));
+  if (formula.gate < GateRows::first || formula.gate > GateRows::none)
+    reject("gate", "a member of GateRows", std::to_string(static_cast<int>(formula.gate)));
+  if (!(formula.limit >= 0)) reject("limit", "0 or more", std::to_string(formula.limit));
+  if (!std::isfinite(formula.alpha)) reject("alpha", "a finite number", std::to_string(formula.alpha));
+  if (!std::isfinite(formula.offset)) reject("offset", "a finite number", std::to_string(formula.offset));
+}
+
+// The arguments that both directions share.
+struct Layer {
+  Layer(const View& x_view, const ExpertLayer& given)
+      : arguments{x_view.device}, dtype(x_view.dtype), formula(given.formula) {
+    if (x_view.rank != 2) reject("x", "2 axes", std::to_string(x_view.rank));
+    if (!is_float(dtype)) reject("x", "a float type", describe(dtype));
+    if (given.up.weight.rank != 3) reject("up", "3 axes", std::to_string(given.up.weight.rank));
+    if (given.down.weight.rank != 3) reject("down", "3 axes", std::to_string(given.down.weight.rank));
+    if (given.index.rank != 2) reject("index", "2 axes", std::to_string(given.index.rank));
+    check_formula(formula);
+    const int64_t count = given.up.weight.sizes[0], hidden = x_view.sizes[1], inner = given.down.weight.sizes[2];
+    if (std::max({count, hidden, 2 * inner}) > kMostGrouped) reject("up", "sizes up to 2^29", "a larger one");
+    x = arguments.input("x", x_view, {1, x_view.sizes[0], hidden}, {dtype});
+    up = projection({"up", "up_bias", "up_scale"}, given.up,
+                    {count, formula.gate == GateRows::none ? inner : 2 * inner, hidden});
+    down = projection({"down", "down_bias", "down_scale"}, given.down, {count, hidden, inner});
+    const Shape shape{1, x.rows, given.index.sizes[1]};
+    if (shape.columns > kMostRoutes) reject("index", "up to 2^22 slots", std::to_string(shape.columns));
+    slots = {arguments.input("index", given.index, shape, {DType::int32, DType::int64}),
+             arguments.input("weights", given.weights, shape, {dtype, compute_dtype(dtype)}), shape.columns, count};
+    if (arguments.device.kind == Device::Kind::cpu) check_range("index", slots, "an expert", "token");
+  }
+
+  [[nodiscard]] int64_t routes() const { return x.rows * slots.slots; }
+
+  [[nodiscard]] AnyMatrices pre_activations(const std::optional<View>& view) const {
+    const AnyMatrices given = arguments.input("pre_activation", view, {x.rows, slots.slots, up.weight.rows}, {dtype});
+    if (view) check_row_major("pre_activation", *view);
+    return {Layout::row_major({1, routes(), given.columns}), given.data, dtype};
+  }
+
+  void describe_problem(const Call& call) const {
+    call.describe_problem("", dtype, {x.rows, x.columns, down.weight.columns, slots.blocks, slots.slots});
+  }
+
+  // Calls run(first token, tokens) on runs whose scratch memory is bounded.
+  template <class Run>
+  void in_chunks(const Run& run) const {
+    constexpr int64_t kBudget = int64_t{1} << 30;
+    const int64_t per_route = size_of(dtype) * (x.columns + up.weight.rows + down.weight.columns + 32);
+    const int64_t most =
+        at_least<int64_t>(at_most(kBudget / per_route, kMostRoutes) / at_least<int64_t>(slots.slots, 1), 1);
+    const int64_t length = ceil_div(x.rows, at_least<int64_t>(ceil_div(x.rows, most), 1));
+    for (int64_t first = 0; first < x.rows; first += length) run(first, at_most(length, x.rows - first));
+  }
+
+  Arguments arguments;
+  DType dtype;
+  ExpertFormula formula;
+  AnyMatrices x;
+  Projection up, down;
+  Gate slots;
+
+ private:
+  [[nodiscard]] Projection projection(std::array<const char*, 3> names, const ExpertProjection& given,
+                                      Shape shape) const {
+    const AnyMatrices weight = arguments.input(names[0], given.weight, shape, {dtype, DType::float8_e4m3fn});
+    if (const bool is_float8 = weight.dtype != dtype; is_float8 != given.scale.has_value())
+      reject(names[2], is_float8 ? "scales for a float8 weight" : "nothing, as the weight is not float8",
+             is_float8 ? "nothing" : "an array");
+    const Shape blocks{shape.batch, ceil_div(shape.rows, kScaleBlock), ceil_div(shape.columns, kScaleBlock)};
+    return {weight, arguments.input(names[1], given.bias, {1, shape.batch, shape.rows}, {dtype}),
+            arguments.input(names[2], given.scale, blocks, {DType::float32, DType::bfloat16})};
+  }
+};
+
+// The projection, with a weight that the back end takes beside this dtype.
+Held<Projection> usable(const Call& call, const Projection& given, DType dtype) {
+  if (given.weight.dtype == dtype || (given.weight.count() > 0 && kernels(call).takes_float8(dtype))) return given;
+  const Held<AnyMatrices> wide = call.scratch(dtype, given.weight.shape());
+  const auto columns = static_cast<double>(wide.columns);
+  kernels(call).run(call, {{1, wide.batch, wide.rows}, wide.columns, 8 * columns},
+                    WidenFloat8{given.weight.as<const uint8_t>(), given.scales, wide});
+  return {{wide, given.bias}, wide.memory};
+}
+
+// Unlike the back ends' own, this also takes empty arrays.
+void run_pass(const Call& call, ExpertPass pass) {
+  SlotGating& gating = pass.gating;
+  const Choices spread = pass.choices();
+  const bool is_empty = spread.routes() == 0 || pass.first.weight.count() == 0;
+  if (!is_empty && kernels(call).pass_experts != nullptr && kernels(call).pass_experts(call, pass)) return;
+  Held<AnyMatrices> before(gating.before);
+  if (!before)
+    gating.before = before = call.scratch(pass.in.dtype, {1, spread.routes(), pass.first.weight.rows}, kAlignedRow);
+  multiply(call, {.choices = spread,
+                  .x = pass.in,
+                  .weight = out_blocks(pass.first.weight),
+                  .out = pass.first_rows(),
+                  .bias = out_blocks(stacked_rows(pass.first.bias)),
+                  .weight_scales = pass.first.scales});
+  if (spread.routes() > 0) kernels(call).gate_slots(call, gating);
+  if (!pass.out) return;
+  multiply(call, {.choices = {spread.examples, gating.is_backward ? spread.out : gating.slots, {}},
+                  .x = pass.second_rows(),
+                  .weight = in_blocks(pass.second.weight),
+                  .out = pass.out,
+                  .bias = in_blocks(stacked_rows(pass.second.bias)),
+                  .bias_is_inside = true,
+                  .weight_scales = pass.second.scales});
+}
+
+AnyMatrices rows_of(const AnyMatrices& all, int64_t first, int64_t count) {
+  return all.block(0, first, 0, count, all.columns);
+}
+
+}  // namespace
+
+void experts(const Context& context, const View& x, const ExpertLayer& given, const View& out_view,
+             const std::optional<View>& pre_activation) {
+  const Layer layer(x, given);
+  const AnyMatrices out = layer.arguments.output("out", out_view, layer.x.shape(), {layer.dtype});
+  const AnyMatrices before = layer.pre_activations(pre_activation);
+  if (layer.x.rows == 0) return;
+  for (const AnyMatrices& result : {out, before}) check_apart("out", result, layer.x, "x's");
+  const Call call(context, x.device, "experts");
+  layer.describe_problem(call);
+  const Held<Projection> up = usable(call, layer.up, layer.dtype), down = usable(call, layer.down, layer.dtype);
+  const int64_t slots = layer.slots.slots;
+  layer.in_chunks([&](int64_t first, int64_t tokens) {
+    const auto hidden = call.scratch(layer.dtype, {1, tokens * slots, down.weight.columns}, kAlignedRow);
+    const SlotGating gating{layer.formula, layer.slots.of(first, tokens),
+                            rows_of(before, first * slots, tokens * slots), hidden};
+    run_pass(call, {rows_of(layer.x, first, tokens), rows_of(out, first, tokens), up, down, gating});
+  });
+}
+
+void experts_backward(const Context& context, const View& x, const ExpertLayer& given, const View& pre_activation,
+                      const View& grad_out, const ExpertGradients& gradients) {
+  const Layer layer(x, given);
+  const auto& [arguments, dtype] = std::tie(layer.arguments, layer.dtype);
+  const int64_t tokens = layer.x.rows, slots = layer.slots.slots, inner = layer.down.weight.columns;
+  const auto like = [&](const char* name, const std::optional<View>& view, const AnyMatrices& weight) {
+    if (view && weight.dtype != layer.dtype) reject(name, "nothing for a float8 weight, which is frozen", "an array");
+    return layer.arguments.output(name, view, weight.shape(), {layer.dtype});
+  };
+  const AnyMatrices before = layer.pre_activations(pre_activation);
+  const AnyMatrices grad = arguments.input("grad_out", grad_out, layer.x.shape(), {dtype});
+  const AnyMatrices to_x = arguments.output("gradients.x", gradients.x, layer.x.shape(), {dtype});
+  const AnyMatrices to_up = like("gradients.up", gradients.up, layer.up.weight);
+  const AnyMatrices to_down = like("gradients.down", gradients.down, layer.down.weight);
+  const AnyMatrices to_weights =
+      arguments.output("gradients.weights", gradients.weights, {1, tokens, slots}, {dtype, compute_dtype(dtype)});
+  const AnyMatrices to_up_bias =
+      arguments.output("gradients.up_bias", gradients.up_bias, {1, layer.slots.blocks, before.columns}, {dtype});
+  const AnyMatrices to_down_bias =
+      arguments.output("gradients.down_bias", gradients.down_bias, {1, layer.slots.blocks, grad.columns}, {dtype});
+
+  const Call call(context, x.device, "experts_backward");
+  layer.describe_problem(call);
+  const Held<AnyMatrices> to_before = call.scratch(dtype, before.shape(), kAlignedRow);
+  const Held<AnyMatrices> hidden =
+      to_down ? call.scratch(dtype, {1, layer.routes(), inner}, kAlignedRow) : Held<AnyMatrices>();
+  const Held<Projection> up = usable(call, layer.up, dtype), down = usable(call, layer.down, dtype);
+  layer.in_chunks([&](int64_t first, int64_t count) {
+    const auto of_slots = [&](const AnyMatrices& all) { return rows_of(all, first * slots, count * slots); };
+    const auto to_hidden = call.scratch(layer.dtype, {1, count * slots, inner}, kAlignedRow);
+    const SlotGating gating{layer.formula,
+                            layer.slots.of(first, count),
+                            of_slots(before),
+                            of_slots(hidden),
+                            true,
+                            to_hidden,
+                            of_slots(to_before),
+                            rows_of(to_weights, first, count),
+                            down.bias,
+                            rows_of(grad, first, count)};
+    run_pass(call, {gating.grad, rows_of(to_x, first, count), down.transposed(), up.transposed(), gating});
+  });
+  const Gate unweighted{layer.slots.index, {}, slots, layer.slots.blocks};
+  outer(call, {tokens, {}, unweighted}, to_before, layer.x, out_blocks(to_up));
+  outer(call, {tokens, unweighted, {}}, grad, hidden, in_blocks(to_down));
+  sum_rows(call, {tokens, {}, unweighted}, to_before, out_blocks(stacked_rows(to_up_bias)));
+  sum_rows(call, {tokens, layer.slots, {}}, grad, in_blocks(stacked_rows(to_down_bias)));
+}
+
+}  // namespace sparring

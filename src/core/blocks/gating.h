@@ -1,0 +1,89 @@
+// The formula between an expert's two products, and its slopes, on scalars or vectors.
+#pragma once
+
+#include "core/math/activations.h"
+#include "sparring/experts.h"
+
+namespace sparring {
+
+template <class V>
+struct GateSlopes {
+  V value, to_g, to_u;
+};
+
+// An ExpertFormula in the arithmetic of `Math`. NaN stays NaN.
+template <class Math, ExpertActivation Activation>
+class Gating {
+  using T = typename Math::Scalar;
+  using V = typename Math::Value;
+
+ public:
+  SPARRING_INLINE explicit Gating(const ExpertFormula& formula)
+      : limit_(static_cast<T>(formula.limit)),
+        alpha_(static_cast<T>(formula.alpha)),
+        offset_(static_cast<T>(formula.offset)) {}
+
+  // `to_u` means nothing here.
+  [[nodiscard]] SPARRING_INLINE GateSlopes<V> alone(V g) const {
+    if constexpr (Activation == ExpertActivation::relu || Activation == ExpertActivation::relu2) {
+      const V positive = g < 0 ? V{} : g;
+      if constexpr (Activation == ExpertActivation::relu2) return {positive * positive, positive + positive, V{}};
+      return {positive, g <= 0 ? V{} : V{} + 1, V{}};
+    } else if constexpr (Activation == ExpertActivation::gelu) {
+      return {activate<Math>(sparring::Activation::gelu, g),
+              through_activation<Math>(sparring::Activation::gelu, g, V{} + 1), V{}};
+    } else if constexpr (Activation == ExpertActivation::silu) {
+      return times_sigmoid(g, alpha_ * g, V{} + alpha_);
+    } else {
+      // (1 + tanh y) / 2 is the sigmoid of 2 y.
+      constexpr T kLinear = 2 * std::numbers::sqrt2_v<T> * std::numbers::inv_sqrtpi_v<T>,
+                  kCubic = kLinear * T{0.044715};
+      return times_sigmoid(g, g * (kLinear + kCubic * g * g), kLinear + 3 * kCubic * g * g);
+    }
+  }
+
+  [[nodiscard]] SPARRING_INLINE GateSlopes<V> gated(V g, V u) const {
+    const GateSlopes<V> gate = alone(g > limit_ ? V{} + limit_ : g);
+    const V factor = (u > limit_ ? V{} + limit_ : u < -limit_ ? V{} - limit_ : u) + offset_;
+    return {gate.value * factor, g > limit_ ? V{} : gate.to_g * factor, Math::size(u) > limit_ ? V{} : gate.value};
+  }
+
+ private:
+  SPARRING_INLINE static GateSlopes<V> times_sigmoid(V g, V z, V slope_of_z) {
+    const V share = sigmoid<Math>(z);
+    return {g * share, share + g * (share * (1 - share)) * slope_of_z, V{}};
+  }
+
+  T limit_, alpha_, offset_;
+};
+
+// Calls visit(gating).
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Math, class Visit>
+SPARRING_INLINE void with_gating(const ExpertFormula& formula, const Visit& visit) {
+  switch (formula.activation) {
+    case ExpertActivation::silu:
+      return visit(Gating<Math, ExpertActivation::silu>(formula));
+    case ExpertActivation::gelu:
+      return visit(Gating<Math, ExpertActivation::gelu>(formula));
+    case ExpertActivation::gelu_tanh:
+      return visit(Gating<Math, ExpertActivation::gelu_tanh>(formula));
+    case ExpertActivation::relu:
+      return visit(Gating<Math, ExpertActivation::relu>(formula));
+    case ExpertActivation::relu2:
+      return visit(Gating<Math, ExpertActivation::relu2>(formula));
+  }
+}
+
+// The columns of the pre-activations that are g, or those that are u.
+SPARRING_INLINE AnyMatrices gate_side(const AnyMatrices& rows, GateRows gate, bool is_u) {
+  if (gate == GateRows::none) return rows;
+  const int64_t inner = rows.columns / 2;
+  AnyMatrices side = rows.block(0, 0, !is_u ? 0 : gate == GateRows::first ? inner : 1, rows.rows, inner);
+  if (gate == GateRows::interleaved) side.column_stride *= 2;
+  return side;
+}
+
+}  // namespace sparring

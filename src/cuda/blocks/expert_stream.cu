@@ -1,0 +1,241 @@
+// Experts with few tokens, whose cost is their weights' bytes. Every multiprocessor reads a share of each expert, and
+// there is no routing kernel: a block has a route, and goes on if that is the first of a few with one expert.
+#include "cuda/blocks/float8.cuh"
+#include "cuda/blocks/kernels.cuh"
+
+namespace sparring::cuda::blocks {
+namespace {
+
+constexpr int kStreamWarps = 4;
+// A warp has 16 rows, and this many bytes of each in flight: a lane has a piece in each of kPieces runs of 64.
+constexpr int kPieces = 4, kBatchBytes = kPieces * 64;
+
+struct StreamedProduct {
+  Gate slots;
+  int routes;
+  Projection projection;
+  BlockScales scales;
+  AnyMatrices in, out;
+  // The first product writes the formula's value to `out`. The second reads a row for each route.
+  bool is_first;
+  ExpertFormula formula;
+  AnyMatrices before;
+  int split_bits;  // of the warps that share rows, each with a part of their length
+  int route_blocks;
+  int prefetching_blocks;
+
+  [[nodiscard]] SPARRING_INLINE bool is_gated() const { return is_first && formula.gate != GateRows::none; }
+};
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+__device__ __forceinline__ void prefetch_run([[maybe_unused]] const char* first, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
+
+// Zeros, unless it `exists`.
+__device__ __forceinline__ uint4 load_once(const char* piece, bool exists) {
+  uint4 words{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "l"(piece), "r"(static_cast<int>(exists)));
+  return words;
+}
+
+// Lists the routes from this one on that share its expert, with -1 beyond them. Returns the expert, or -1 if there is
+// none or an earlier route lists this one.
+__device__ __forceinline__ int list_members(const StreamedProduct& job, int route, int (&members)[kStreamedMembers]) {
+  const auto slots = static_cast<unsigned>(job.slots.slots);
+  const auto expert_of = [&](unsigned own) { return static_cast<int>(job.slots.block_at(own / slots, own % slots)); };
+  const int expert = expert_of(route);
+  if (lane() < kStreamedMembers) members[lane()] = -1;
+  __syncwarp();
+  int earlier = 0, later = 0;
+#pragma unroll 1
+  for (int first = 0; first < job.routes; first += 2 * kWarp) {
+    const int others[] = {expert_of(min(first + lane(), job.routes - 1)),
+                          expert_of(min(first + kWarp + lane(), job.routes - 1))};
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const int other = first + n * kWarp + lane();
+      const bool shares = other < job.routes && others[n] == expert;
+      const unsigned from_here = __ballot_sync(kWholeWarp, shares && other >= route);
+      const int place = later + __popc(from_here & ((1U << lane()) - 1));
+      if (shares && other >= route && place < kStreamedMembers) members[place] = other;
+      later += __popc(from_here), earlier += __popc(__ballot_sync(kWholeWarp, shares && other < route));
+    }
+  }
+  __syncwarp();
+  return earlier % kStreamedMembers == 0 ? expert : -1;
+}
+
+// A lane has two rows, which for a gate are the g and u of one unit, and two members.
+template <class Element>
+__device__ __forceinline__ void finish(const StreamedProduct& job, int expert, int unit, const int (&rows)[2],
+                                       const int* members, const float (&sums)[4]) {
+#pragma unroll 1
+  for (int own = 0; own < 2; ++own) {
+    const int member = members[own];
+    if (member < 0) break;
+    float values[] = {own == 0 ? sums[0] : sums[1], own == 0 ? sums[2] : sums[3]};
+#pragma unroll
+    for (int half = 0; half < 2 && job.is_first; ++half) {
+      if (rows[half] >= job.projection.weight.rows) break;
+      if (const auto bias = job.projection.bias.as<const Element>())
+        values[half] += static_cast<float>(bias(0, expert, rows[half]));
+      const Element rounded(values[half]);
+      if (job.before) job.before.as<Element>()(0, member, rows[half]) = rounded;
+      values[half] = static_cast<float>(rounded);
+    }
+    if (job.is_first) {
+      with_gating<ScalarMath<float>>(job.formula, [&](const auto& gating) {
+        values[0] = job.is_gated() ? gating.gated(values[0], values[1]).value : gating.alone(values[0]).value;
+        if (!job.is_gated()) values[1] = gating.alone(values[1]).value;
+      });
+    }
+    const auto out = job.out.as<Element>();
+    if (unit < out.columns) out(0, member, unit) = Element(values[0]);
+    if (!job.is_gated() && rows[1] < out.columns) out(0, member, rows[1]) = Element(values[1]);
+  }
+}
+
+// The order of the terms within a batch is free, as long as x's is the same. So a lane's pieces are its fragments.
+template <class Element, bool IsFloat8>
+__global__ void __launch_bounds__(kStreamWarps* kWarp, 6) stream_kernel(const __grid_constant__ StreamedProduct job) {
+  __shared__ int all_members[kStreamWarps][kStreamedMembers];
+  __shared__ float4 parts[kStreamWarps][kWarp];
+  // The second product starts once the first has waited, so it may read all but the first's results at once.
+  if (job.is_first || blockIdx.x + 1 == gridDim.x) await_inputs();
+  const int warp = threadIdx.x / kWarp, route = blockIdx.x / job.route_blocks;
+  const int expert = list_members(job, route, all_members[warp]);
+  if (expert < 0) return;
+
+  const AnyMatrices& weight = job.projection.weight;
+  constexpr int kSize = IsFloat8 ? 1 : 2;
+  const int part = warp & ((1 << job.split_bits) - 1), bytes = static_cast<int>(weight.columns) * kSize;
+  const int tile = ((blockIdx.x - route * job.route_blocks) * kStreamWarps + warp) >> job.split_bits;
+  const auto inner = static_cast<int>(job.out.columns);
+  const int unit = tile * (job.is_gated() ? 8 : 16) + lane() / 4;
+  const bool alternates = job.is_gated() && job.formula.gate == GateRows::interleaved;
+  const int rows[] = {unit >= inner ? INT32_MAX
+                      : alternates  ? 2 * unit
+                                    : unit,
+                      unit >= inner ? INT32_MAX
+                      : alternates  ? 2 * unit + 1
+                                    : unit + (job.is_gated() ? inner : 8)};
+  const char *lines[2], *scale_rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = min(rows[half], static_cast<int>(weight.rows) - 1);
+    lines[half] = static_cast<const char*>(weight.data) + weight.offset(expert, row, 0) * kSize;
+    if (IsFloat8) scale_rows[half] = job.scales.of_row(expert, row);
+    if (blockIdx.x < job.prefetching_blocks && part == 0 && lane() % 4 == half) prefetch_run(lines[half], bytes);
+  }
+  const int member = all_members[warp][lane() / 4];
+  const Element* const x =
+      &job.in.as<const Element>()(0, job.is_first ? max(member, 0) / static_cast<int>(job.slots.slots) : member, 0);
+
+  uint32_t sums[4] = {};
+  const int step = kBatchBytes << job.split_bits;
+#pragma unroll 1
+  for (int first = part * kBatchBytes; first < bytes; first += step) {
+    const int own = first + lane() % 4 * 16;
+    uint4 pieces[kPieces][2];
+#pragma unroll
+    for (int n = 0; n < 2 * kPieces; ++n)
+      pieces[n / 2][n % 2] = load_once(lines[n % 2] + own + n / 2 * 64, own + n / 2 * 64 < bytes);
+    [[maybe_unused]] float scales[kPieces / 2][2];
+#pragma unroll
+    for (int n = 0; n < kPieces && IsFloat8; ++n)
+      scales[n / 2][n % 2] = job.scales.at(scale_rows[n % 2], min(first + n / 2 * kScaleBlock, bytes - 1));
+    if (!job.is_first && first < step) await_inputs();
+    if (first + step >= bytes) let_next_kernel_start();
+#pragma unroll
+    for (int n = 0; n < kPieces; ++n) {
+      constexpr int kWords = 8 / kSize;
+      Run<uint32_t, kWords> inputs{};
+      if (member >= 0 && own + n * 64 < bytes)
+        inputs = *reinterpret_cast<const Run<uint32_t, kWords>*>(x + (own + n * 64) / kSize);
+      uint32_t pairs[2][kWords];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if constexpr (IsFloat8) {
+          Float8Widener<Element>{scales[n / 2][half]}(pieces[n][half], pairs[half]);
+        } else {
+          memcpy(pairs[half], &pieces[n][half], sizeof(uint4));
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < kWords; k += 2)
+        mma<Element>(sums, {pairs[0][k], pairs[1][k], pairs[0][k + 1], pairs[1][k + 1]}, inputs.item[k],
+                     inputs.item[k + 1]);
+    }
+  }
+
+  parts[warp][lane()] = reinterpret_bits<float4>(uint4{sums[0], sums[1], sums[2], sums[3]});
+  __syncthreads();
+  if (part != 0) return;
+  float totals[4] = {};
+  for (int other = 0; other < 1 << job.split_bits; ++other) {
+    const float4 more = parts[warp + other][lane()];
+    totals[0] += more.x, totals[1] += more.y, totals[2] += more.z, totals[3] += more.w;
+  }
+  finish<Element>(job, expert, unit, rows, all_members[warp] + lane() % 4 * 2, totals);
+}
+
+int tuning(const char* name, int usual) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : usual;
+}
+
+void stream_product(const Call& call, const ExpertPass& pass, bool is_first, const AnyMatrices& out) {
+  // While the first product ends, the second asks for this much of its weights.
+  const int64_t kPrefetchBytes = int64_t{tuning("T_PRE", 24)} << 20;
+  const Projection& projection = is_first ? pass.first : pass.second;
+  const SlotGating& gating = pass.gating;
+  StreamedProduct job{gating.slots,
+                      static_cast<int>(out.rows),
+                      projection,
+                      BlockScales(projection.scales),
+                      is_first ? pass.in : gating.hidden,
+                      out,
+                      is_first,
+                      gating.formula,
+                      gating.before,
+                      0,
+                      0,
+                      0};
+  const int64_t tiles = ceil_div(out.columns, job.is_gated() ? 8 : 16);
+  const int64_t bytes = projection.weight.columns * size_of(projection.weight.dtype),
+                batches = ceil_div(bytes, kBatchBytes);
+  while (2 << job.split_bits <= kStreamWarps && batches >= tuning(is_first ? "T_B1" : "T_B2", 4) << job.split_bits)
+    ++job.split_bits;
+  job.route_blocks = static_cast<int>(ceil_div(tiles << job.split_bits, kStreamWarps));
+  if (!is_first)
+    job.prefetching_blocks = static_cast<int>(kPrefetchBytes / (16 * bytes * (kStreamWarps >> job.split_bits)));
+  const Grid grid = early(call, {int64_t{job.routes} * job.route_blocks, kStreamWarps * kWarp});
+  with_half_type(out.dtype, [&]<class Element>(Element) {
+    projection.scales ? launch<stream_kernel<Element, true>>(call, grid, job)
+                      : launch<stream_kernel<Element, false>>(call, grid, job);
+  });
+}
+
+}  // namespace
+
+void stream_experts(const Call& call, const ExpertPass& pass, const AnyMatrices& rows) {
+  stream_product(call, pass, true, pass.gating.hidden);
+  stream_product(call, pass, false, rows);
+}
+
+}  // namespace sparring::cuda::blocks

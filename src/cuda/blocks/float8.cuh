@@ -1,0 +1,85 @@
+// Turns float8 weights into a half type on their way to the tensor cores.
+#pragma once
+
+#include "core/blocks/float8.h"
+#include "cuda/base/runs.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace sparring::cuda::blocks {
+
+// The scales of all experts' blocks, in float32 or bfloat16.
+class BlockScales {
+ public:
+  explicit BlockScales(const AnyMatrices& scales) : scales_(scales) {}
+
+  __device__ __forceinline__ const char* of_row(int expert, int row) const {
+    return static_cast<const char*>(scales_.data) + (scales_.offset(expert, row / kScaleBlock, 0) << shift());
+  }
+  __device__ __forceinline__ float at(const char* row, int column) const {
+    row += (column / kScaleBlock * scales_.column_stride) << shift();
+    return shift() == 2 ? __ldg(reinterpret_cast<const float*>(row))
+                        : __uint_as_float(unsigned{__ldg(reinterpret_cast<const uint16_t*>(row))} << 16);
+  }
+
+ private:
+  __device__ __forceinline__ int shift() const { return scales_.dtype == DType::float32 ? 2 : 1; }
+
+  AnyMatrices scales_;
+};
+
+// A byte's bits, moved into a half type's, are its value over a power of two. One product undoes that and applies the
+// scale, which comes in two parts so that only the result is rounded.
+template <HalfType Element>
+class Float8Widener {
+ public:
+  __device__ __forceinline__ explicit Float8Widener(float scale) : is_large_(!(fabsf(scale) < 128)) {
+    const float factor = scale * (is_large_ ? kUndo / kRest : kUndo);
+    high_ = pack_pair<Element>(factor, factor);
+    const float rest = factor - static_cast<float>(reinterpret_bits<Element>(static_cast<uint16_t>(high_)));
+    low_ = pack_pair<Element>(rest, rest);
+  }
+
+  __device__ __forceinline__ void operator()(uint4 piece, uint32_t (&pairs)[8]) const {
+    const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+    // A byte's top bit says whether it is NaN.
+    const auto marks = [&](int n) { return (words[n] & 0x7f7f7f7f) + 0x01010101; };
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const uint32_t small = permuted(words[n / 2], n % 2 == 0 ? 0x9180 : 0xb3a2) << kShift & kKept;
+      pairs[n] = multiply_add(small, high_, multiply_pairs<Element>(small, low_));
+    }
+    if (!is_large_ && ((marks(0) | marks(1) | marks(2) | marks(3)) & 0x80808080) == 0) [[likely]]
+      return;
+    const uint32_t rest = is_large_ ? pack_pair<Element>(kRest, kRest) : pack_pair<Element>(1, 1);
+#pragma unroll
+    for (int n = 0; n < 8; ++n)
+      pairs[n] = multiply_pairs<Element>(pairs[n], rest) | permuted(marks(n / 2), n % 2 == 0 ? 0x9988 : 0xbbaa);
+  }
+
+ private:
+  static constexpr bool kIsBrain = std::is_same_v<Element, BFloat16>;
+  static constexpr int kShift = kIsBrain ? 4 : 7;
+  static constexpr uint32_t kKept = kIsBrain ? 0x87f087f0 : 0xbf80bf80;
+  // A large scale would overflow beside kUndo, so kRest of it is applied afterwards.
+  static constexpr float kUndo = kIsBrain ? 0x1p120F : 0x1p8F, kRest = kIsBrain ? 0x1p120F : 0x1p15F;
+
+  // A nibble of `order` with its top bit set spreads its byte's sign.
+  __device__ __forceinline__ static uint32_t permuted(uint32_t word, uint32_t order) {
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(order));
+    return word;
+  }
+
+  __device__ __forceinline__ static uint32_t multiply_add(uint32_t pair, uint32_t factors, uint32_t terms) {
+    if constexpr (kIsBrain) {
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(terms));
+    } else {
+      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(terms));
+    }
+    return pair;
+  }
+
+  bool is_large_;
+  uint32_t high_, low_;
+};
+
+}  // namespace sparring::cuda::blocks
