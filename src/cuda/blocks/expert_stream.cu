@@ -90,8 +90,8 @@ __device__ __forceinline__ void finish(const StreamedProduct& job, int expert, i
     if (member < 0) break;
     float values[] = {own == 0 ? sums[0] : sums[1], own == 0 ? sums[2] : sums[3]};
 #pragma unroll
-    for (int half = 0; half < 2 && job.is_first; ++half) {
-      if (rows[half] >= job.projection.weight.rows) break;
+    for (int half = 0; half < 2; ++half) {
+      if (!job.is_first || rows[half] >= job.projection.weight.rows) continue;
       if (const auto bias = job.projection.bias.as<const Element>())
         values[half] += static_cast<float>(bias(0, expert, rows[half]));
       const Element rounded(values[half]);
@@ -112,7 +112,8 @@ __device__ __forceinline__ void finish(const StreamedProduct& job, int expert, i
 
 // The order of the terms within a batch is free, as long as x's is the same. So a lane's pieces are its fragments.
 template <class Element, bool IsFloat8>
-__global__ void __launch_bounds__(kStreamWarps* kWarp, 6) stream_kernel(const __grid_constant__ StreamedProduct job) {
+__global__ void __launch_bounds__(kStreamWarps* kWarp, IsFloat8 ? 4 : 6)
+    stream_kernel(const __grid_constant__ StreamedProduct job) {
   __shared__ int all_members[kStreamWarps][kStreamedMembers];
   __shared__ float4 parts[kStreamWarps][kWarp];
   // The second product starts once the first has waited, so it may read all but the first's results at once.
@@ -155,32 +156,43 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, 6) stream_kernel(const __
 #pragma unroll
     for (int n = 0; n < 2 * kPieces; ++n)
       pieces[n / 2][n % 2] = load_once(lines[n % 2] + own + n / 2 * 64, own + n / 2 * 64 < bytes);
-    [[maybe_unused]] float scales[kPieces / 2][2];
+    [[maybe_unused]] float scales[kPieces / 2][2] = {};
 #pragma unroll
     for (int n = 0; n < kPieces && IsFloat8; ++n)
       scales[n / 2][n % 2] = job.scales.at(scale_rows[n % 2], min(first + n / 2 * kScaleBlock, bytes - 1));
     if (!job.is_first && first < step) await_inputs();
     if (first + step >= bytes) let_next_kernel_start();
+    constexpr int kWords = 8 / kSize;
+    Run<uint32_t, kWords> inputs[kPieces] = {};
 #pragma unroll
     for (int n = 0; n < kPieces; ++n) {
-      constexpr int kWords = 8 / kSize;
-      Run<uint32_t, kWords> inputs{};
       if (member >= 0 && own + n * 64 < bytes)
-        inputs = *reinterpret_cast<const Run<uint32_t, kWords>*>(x + (own + n * 64) / kSize);
-      uint32_t pairs[2][kWords];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if constexpr (IsFloat8) {
-          Float8Widener<Element>{scales[n / 2][half]}(pieces[n][half], pairs[half]);
-        } else {
-          memcpy(pairs[half], &pieces[n][half], sizeof(uint4));
-        }
-      }
-#pragma unroll
-      for (int k = 0; k < kWords; k += 2)
-        mma<Element>(sums, {pairs[0][k], pairs[1][k], pairs[0][k + 1], pairs[1][k + 1]}, inputs.item[k],
-                     inputs.item[k + 1]);
+        inputs[n] = *reinterpret_cast<const Run<uint32_t, kWords>*>(x + (own + n * 64) / kSize);
     }
+    const auto multiply = [&]<bool TakesCare>() {
+#pragma unroll
+      for (int n = 0; n < kPieces; ++n) {
+        uint32_t pairs[2][kWords];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if constexpr (IsFloat8) {
+            Float8Widener<Element>{scales[n / 2][half]}.template widen<TakesCare>(pieces[n][half], pairs[half]);
+          } else {
+            memcpy(pairs[half], &pieces[n][half], sizeof(uint4));
+          }
+        }
+#pragma unroll
+        for (int k = 0; k < kWords; k += 2)
+          mma<Element>(sums, {pairs[0][k], pairs[1][k], pairs[0][k + 1], pairs[1][k + 1]}, inputs[n].item[k],
+                       inputs[n].item[k + 1]);
+      }
+    };
+    uint32_t needs_care = 0;
+#pragma unroll
+    for (int n = 0; n < 2 * kPieces && IsFloat8; ++n)
+      needs_care |= Float8Widener<Element>{scales[n / 4][n % 2]}.needs_care(pieces[n / 2][n % 2]);
+    IsFloat8&& __any_sync(kWholeWarp, needs_care) ? multiply.template operator()<true>()
+                                                  : multiply.template operator()<false>();
   }
 
   parts[warp][lane()] = reinterpret_bits<float4>(uint4{sums[0], sums[1], sums[2], sums[3]});

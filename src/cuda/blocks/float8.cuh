@@ -39,21 +39,24 @@ class Float8Widener {
     low_ = pack_pair<Element>(rest, rest);
   }
 
-  __device__ __forceinline__ void operator()(uint4 piece, uint32_t (&pairs)[8]) const {
+  // Not 0 if the piece has a NaN, or the scale is large.
+  [[nodiscard]] __device__ __forceinline__ uint32_t needs_care(uint4 piece) const {
+    return ((marks(piece.x) | marks(piece.y) | marks(piece.z) | marks(piece.w)) & 0x80808080) | is_large_;
+  }
+
+  template <bool TakesCare>
+  __device__ __forceinline__ void widen(uint4 piece, uint32_t (&pairs)[8]) const {
     const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-    // A byte's top bit says whether it is NaN.
-    const auto marks = [&](int n) { return (words[n] & 0x7f7f7f7f) + 0x01010101; };
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
       const uint32_t small = permuted(words[n / 2], n % 2 == 0 ? 0x9180 : 0xb3a2) << kShift & kKept;
       pairs[n] = multiply_add(small, high_, multiply_pairs<Element>(small, low_));
+      if constexpr (TakesCare) {
+        pairs[n] =
+            multiply_pairs<Element>(pairs[n], is_large_ ? pack_pair<Element>(kRest, kRest) : pack_pair<Element>(1, 1)) |
+            permuted(marks(words[n / 2]), n % 2 == 0 ? 0x9988 : 0xbbaa);
+      }
     }
-    if (!is_large_ && ((marks(0) | marks(1) | marks(2) | marks(3)) & 0x80808080) == 0) [[likely]]
-      return;
-    const uint32_t rest = is_large_ ? pack_pair<Element>(kRest, kRest) : pack_pair<Element>(1, 1);
-#pragma unroll
-    for (int n = 0; n < 8; ++n)
-      pairs[n] = multiply_pairs<Element>(pairs[n], rest) | permuted(marks(n / 2), n % 2 == 0 ? 0x9988 : 0xbbaa);
   }
 
  private:
@@ -62,6 +65,9 @@ class Float8Widener {
   static constexpr uint32_t kKept = kIsBrain ? 0x87f087f0 : 0xbf80bf80;
   // A large scale would overflow beside kUndo, so kRest of it is applied afterwards.
   static constexpr float kUndo = kIsBrain ? 0x1p120F : 0x1p8F, kRest = kIsBrain ? 0x1p120F : 0x1p15F;
+
+  // Each byte's top bit says whether it was NaN.
+  __device__ __forceinline__ static uint32_t marks(uint32_t word) { return (word & 0x7f7f7f7f) + 0x01010101; }
 
   // A nibble of `order` with its top bit set spreads its byte's sign.
   __device__ __forceinline__ static uint32_t permuted(uint32_t word, uint32_t order) {

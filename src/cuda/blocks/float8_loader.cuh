@@ -100,13 +100,20 @@ class Float8Loader {
       uint4 pieces[kBatch];
 #pragma unroll
       for (int n = 0; n < kBatch; ++n) pieces[n] = shared_at<uint4>(target(pending.box, first + n));
+      const auto widener = [&](int n) { return Float8Widener<Element>(pending.scales[first + n]); };
+      const auto store_all = [&]<bool TakesCare>() {
 #pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        uint32_t pairs[8];
-        Float8Widener<Element>{pending.scales[first + n]}(pieces[n], pairs);
-        store_piece(target(pending.box, first + n), {pairs[0], pairs[1], pairs[2], pairs[3]});
-        store_piece(target(pending.box, first + n) ^ 16, {pairs[4], pairs[5], pairs[6], pairs[7]});
-      }
+        for (int n = 0; n < kBatch; ++n) {
+          uint32_t pairs[8];
+          widener(n).template widen<TakesCare>(pieces[n], pairs);
+          store_piece(target(pending.box, first + n), {pairs[0], pairs[1], pairs[2], pairs[3]});
+          store_piece(target(pending.box, first + n) ^ 16, {pairs[4], pairs[5], pairs[6], pairs[7]});
+        }
+      };
+      uint32_t needs_care = 0;
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) needs_care |= widener(n).needs_care(pieces[n]);
+      needs_care != 0 ? store_all.template operator()<true>() : store_all.template operator()<false>();
     }
     arrive(pending.barrier);
   }

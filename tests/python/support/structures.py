@@ -13,15 +13,17 @@ FORBIDDEN = -1e7
 
 
 def segments(total, emissions, transitions, durations, initial=None, final=None):
+    """Each step's level is taken out of its emissions, so that the logarithms stay small and precise."""
     steps, zeros = len(emissions), torch.zeros_like(emissions[0])
     durations, starts = durations.expand(steps, -1, -1), [zeros if initial is None else initial]
+    levels = torch.zeros_like(emissions[:, :1])
     for end in range(1, steps + 1):
         firsts = torch.arange(end - 1, max(end - durations.shape[1], 0) - 1, -1, device=zeros.device)
-        ways = (
-            torch.stack(starts[::-1][: len(firsts)]) + emissions[firsts].cumsum(0) + durations[firsts, end - 1 - firsts]
-        )
-        starts.append(total(total(ways, 0)[:, None] + transitions, 0))
-    return total(total(ways, 0) + (zeros if final is None else final), 0)
+        covered = (emissions[firsts] - levels[firsts]).cumsum(0)
+        ended = total(torch.stack(starts[::-1][: len(firsts)]) + covered + durations[firsts, end - 1 - firsts], 0)
+        levels[end - 1] = level = ended.detach().max().clamp(min=-100)
+        starts.append(total((ended - level)[:, None] + transitions, 0))
+    return total(ended - level + (zeros if final is None else final), 0) + levels.sum()
 
 
 def _splits(lefts, rights, width, widths, gap):
