@@ -193,10 +193,11 @@ void experts_backward(const Context& context, const View& x, const ExpertLayer& 
     run_pass(call, {gating.grad, rows_of(to_x, first, count), down.transposed(), up.transposed(), gating});
   });
   const Gate unweighted{layer.slots.index, {}, slots, layer.slots.blocks};
-  outer(call, {tokens, {}, unweighted}, to_before, layer.x, out_blocks(to_up));
-  outer(call, {tokens, unweighted, {}}, grad, hidden, in_blocks(to_down));
-  sum_rows(call, {tokens, {}, unweighted}, to_before, out_blocks(stacked_rows(to_up_bias)));
-  sum_rows(call, {tokens, layer.slots, {}}, grad, in_blocks(stacked_rows(to_down_bias)));
+  std::shared_ptr<void> sorted;
+  outer(call, {tokens, {}, unweighted}, to_before, layer.x, out_blocks(to_up), &sorted);
+  outer(call, {tokens, unweighted, {}}, grad, hidden, in_blocks(to_down), &sorted);
+  sum_rows(call, {tokens, {}, unweighted}, to_before, out_blocks(stacked_rows(to_up_bias)), &sorted);
+  sum_rows(call, {tokens, layer.slots, {}}, grad, in_blocks(stacked_rows(to_down_bias)), &sorted);
 }
 
 }  // namespace sparring

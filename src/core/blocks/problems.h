@@ -155,6 +155,8 @@ struct BlockOuter {
   AnyMatrices x;
   BlockArray result;
   bool accumulates;
+  // If given, the back end may keep the order of the routes here, for other problems with the same routes and groups.
+  std::shared_ptr<void>* sorted = nullptr;
 };
 
 // For each slot that is not empty, inner = grad times the activation's slope at z, and the scale's gradient is

@@ -29,9 +29,9 @@ void multiply(const Call& call, const BlockProduct& product) {
 }
 
 void outer(const Call& call, const Choices& choices, const AnyMatrices& grad, const AnyMatrices& x,
-           const BlockArray& result) {
+           const BlockArray& result, std::shared_ptr<void>* sorted) {
   if (!result || choices.groups() * result.first.count() == 0) return;
-  if (!result.first.runs_along_rows()) return outer(call, choices.transposed(), x, grad, result.transposed());
+  if (!result.first.runs_along_rows()) return outer(call, choices.transposed(), x, grad, result.transposed(), sorted);
   if (choices.routes() == 0) {
     for (int64_t out = 0; out < choices.out.blocks; ++out) call.fill(row_of_blocks(result, choices, out), 0);
     return;
@@ -47,19 +47,21 @@ void outer(const Call& call, const Choices& choices, const AnyMatrices& grad, co
     const Choices part = choices.of(first, at_most(length, choices.examples - first));
     call.kernels<BlockKernels>().outer(
         call, {part, grad.block(0, first * part.out.slots, 0, part.pairs(), grad.columns),
-               x.block(0, first * part.in.slots, 0, part.examples * part.in.slots, x.columns), total, first > 0});
+               x.block(0, first * part.in.slots, 0, part.examples * part.in.slots, x.columns), total, first > 0,
+               choices.examples > length ? nullptr : sorted});
   }
   for (int64_t out = 0; wide && out < choices.out.blocks; ++out) {
     call.backend.copy(call, row_of_blocks(total, choices, out), row_of_blocks(result, choices, out));
   }
 }
 
-void sum_rows(const Call& call, const Choices& choices, const AnyMatrices& grad, const BlockArray& result) {
+void sum_rows(const Call& call, const Choices& choices, const AnyMatrices& grad, const BlockArray& result,
+              std::shared_ptr<void>* sorted) {
   if (!result) return;
   Held<AnyMatrices> ones = call.ones(grad.dtype, 1);
   ones.rows = choices.examples * choices.in.slots;
   ones.row_stride = 0;
-  outer(call, choices, grad, ones, as_weight(result));
+  outer(call, choices, grad, ones, as_weight(result), sorted);
 }
 
 }  // namespace sparring::block_layers

@@ -67,6 +67,22 @@ SPARRING_INLINE Total<Value> team_total(const Team& team, Total<Value> own) {
   return {top, own.sum};
 }
 
+template <class Value, int Count, class Team>
+SPARRING_INLINE Total<Value> team_total(const Team& team, const Value (&terms)[Count]) {
+  Total<Value> total{};
+  total.top = terms[0].exponent;
+  SPARRING_UNROLL
+  for (int n = 1; n < Count; ++n) total.top = Value::Math::larger(total.top, terms[n].exponent);
+  total.top = team.highest(total.top);
+  if constexpr (Value::kKind != ValueKind::best) {
+    total.sum = terms[0].at(total.top);
+    SPARRING_UNROLL
+    for (int n = 1; n < Count; ++n) total.sum = total.sum + terms[n].at(total.top);
+    total.sum = team_sum(team, total.sum);
+  }
+  return total;
+}
+
 // A sum that hands on a flow: its top, and the flow for each unit of a term there.
 template <class Value>
 struct Outlet {
@@ -76,9 +92,10 @@ struct Outlet {
   V top;
   Flow rate;
 
-  // With a flow of 1. The division is exact, so that a long flow does not drift.
+  // With a flow of 1. The division is refined, so that a long flow does not drift.
   SPARRING_INLINE static Outlet of(const Total<Value>& total) {
-    const V sum = value_of(total.sum), inverse = sum > 0 ? 1 / sum : V{};
+    const V sum = value_of(total.sum), guess = Value::Math::quotient(V{} + 1, sum);
+    const V inverse = sum > 0 ? guess + guess * (1 - sum * guess) : V{};
     if constexpr (Value::kKind == ValueKind::sum) {
       return {total.top, inverse};
     } else {

@@ -48,6 +48,9 @@ class Backward : public Walk<Value, Crew> {
       if (step >= steps) continue;
       Total<Value> total = no_terms<Value>();
       Value run = Value::one();
+#ifdef __CUDA_ARCH__
+#pragma unroll 4
+#endif
       for (int k = 0; k < at_most(model.longest, step + 1); ++k) {
         const int first = step - k;
         run = normalised(run * chart.row(Rows::emitted, first).template load<Value>(place));
@@ -95,6 +98,19 @@ class Backward : public Walk<Value, Crew> {
     Outlet<Value> outlet;
     Flow left;
     V floor;
+
+    SPARRING_INLINE static Slot ending(const Outlet<Value>& outlet, const Flow& flow) {
+      return {Value::one(), outlet.fed(flow), flow, value_of(flow) * (8 * std::numeric_limits<T>::epsilon())};
+    }
+    // Returns the flow of the segment that starts at this step, and sets `covering` to that of all which cover it.
+    SPARRING_INLINE Flow step_back(const Value& opened, const Value& emission, V& covering) {
+      run = normalised(run * emission);
+      const Flow flow = outlet.flow_to(opened * run);
+      const auto has_more = (value_of(left) - value_of(flow) > floor) & (run.exponent > -kInfinity<T>);
+      covering = has_more ? last_part_of(left) : last_part_of(flow);
+      left = either<V>(has_more, left + flow * constant<Flow>(V{} - 1), Flow{});
+      return flow;
+    }
   };
   struct Chunk {
     CellRow<T> emitted, arrivals, ends, outlets;
@@ -128,8 +144,90 @@ class Backward : public Walk<Value, Crew> {
   }
 
   template <bool Shared>
+    requires(Crew::kHeldSlots > 0)
   SPARRING_INLINE void cross(const Crew& crew, int64_t item, const Chunk& chunk) const {
-    constexpr T kRounding = 8 * std::numeric_limits<T>::epsilon();
+    const Parts& out = model_.gradients;
+    const int rank = crew.team.rank, row_size = Base::kParts * model_.labels;
+    const Label place = crew.place(crew.index, model_.labels), leader{place.index, place.exists && rank == 0};
+    const auto open_at = [&](int step) { return at_most(model_.longest, chunk.steps - step); };
+    const auto stored = [&](int k, int step) -> auto& {
+      return ring(crew.index)[this->slot_at(step % model_.longest, k)];
+    };
+    V *const pair_sums = transition_sums_ + crew.index * this->padded_ + rank, *const own_sums =
+                                                                                   duration_sums_ +
+                                                                                   crew.index * model_.longest;
+    Value transitions[Crew::kHeldTerms];
+    V pairs[Crew::kHeldTerms];
+    Slot slots[Crew::kHeldSlots];
+    SPARRING_UNROLL
+    for (int n = 0; n < Crew::kHeldTerms; ++n)
+      transitions[n] = this->transitions(crew.index)[n * kTeam + rank], pairs[n] = pair_sums[n * kTeam];
+    SPARRING_UNROLL
+    for (int n = 0; n < Crew::kHeldSlots; ++n) {
+      const int k = this->steps_to(crew, n, chunk.end);
+      slots[n] = k < open_at(chunk.end) ? Slot(stored(k, chunk.end)) : Slot{};
+    }
+    int offset = (chunk.end - 1 - chunk.first) * row_size;
+    Flow closing{}, starting{};
+    if (chunk.end == chunk.steps)
+      closing = close(crew, item, chunk, chunk.ends.from(offset).template load<Value>(place), place);
+    // Lanes beyond the labels read the first one's rows, and their flows are 0.
+    const Label reader{place.exists ? place.index : 0};
+    SPARRING_NO_UNROLL
+    for (int step = chunk.end - 1; step >= chunk.first; --step, offset -= row_size, closing = {}) {
+      if constexpr (!Shared) this->prefetch_durations(crew, item, step - 4);
+      const auto end = chunk.ends.from(offset).template load<Value>(reader);
+      Flow ending{};
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldTerms; ++n) {
+        const Flow flow = this->exchange(step + 1)
+                              .template load<Outlet<Value>>(crew.all(n * kTeam + rank))
+                              .flow_to(end * transitions[n]);
+        ending = n == 0 ? flow : ending + flow, pairs[n] += last_part_of(flow);
+      }
+      const auto emission = chunk.emitted.from(offset).template load<Value>(reader);
+      const auto arrival = chunk.arrivals.from(offset).template load<Total<Value>>(reader);
+      const auto own = chunk.outlets.from(offset).template load<Outlet<Value>>(reader);
+      Value opened[Crew::kHeldSlots];
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldSlots; ++n)
+        opened[n] = sum_in(arrival) * this->template held_duration<Shared>(
+                                          crew, item, step, this->steps_to(crew, n, step), open_at(step));
+      const Slot fresh = Slot::ending(own, team_sum(crew.team, ending) + closing);
+      V covering{}, shares[Crew::kHeldSlots];
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldSlots; ++n) {
+        const int k = this->steps_to(crew, n, step);
+        V covers;
+        slots[n] = either<V>(k == 0, fresh, slots[n]);
+        const Flow flow = slots[n].step_back(opened[n], emission, covers);
+        starting = n == 0 ? flow : starting + flow, covering += k < model_.longest ? covers : 0,
+        shares[n] = last_part_of(flow);
+      }
+      starting = team_sum(crew.team, starting), covering = crew.team.sum(covering);
+      this->exchange(step).store(leader, Outlet<Value>::of(arrival).fed(starting));
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldSlots; ++n) {
+        const int k = this->steps_to(crew, n, step);
+        if (Shared && k < open_at(step)) own_sums[k] += shares[n];
+        if (!Shared)
+          Label{place.index, place.exists && k < open_at(step) && out.durations}.write(
+              model_.durations(out, step), item, k, shares[n] * chunk.factor);
+      }
+      crew.meet();
+      Label{place.index, leader.exists && out.emissions}.write(out.emissions, item, step, covering * chunk.factor);
+    }
+    if (chunk.first == 0 && out.initial) leader.write(out.initial, 0, item, last_part_of(starting) * chunk.factor);
+    SPARRING_UNROLL
+    for (int n = 0; n < Crew::kHeldTerms; ++n) pair_sums[n * kTeam] = pairs[n];
+    SPARRING_UNROLL
+    for (int n = 0; n < Crew::kHeldSlots; ++n) {
+      if (const int k = this->steps_to(crew, n, chunk.first); k < model_.longest) stored(k, chunk.first) = slots[n];
+    }
+  }
+
+  template <bool Shared>
+  SPARRING_INLINE void cross(const Crew& crew, int64_t item, const Chunk& chunk) const {
     const Parts& out = model_.gradients;
     const int rank = crew.team.rank, row_size = Base::kParts * model_.labels;
     for (int step = chunk.end - 1, head = step % model_.longest; step >= chunk.first;
@@ -145,7 +243,7 @@ class Backward : public Walk<Value, Crew> {
         const auto way_back = Outlet<Value>::of(arrival);
         const Flow ending =
             step + 1 < chunk.steps ? leave(crew, step, group, end) : close(crew, item, chunk, end, place);
-        const Slot fresh{Value::one(), own.fed(ending), ending, value_of(ending) * kRounding};
+        const Slot fresh = Slot::ending(own, ending);
         Flow starting{};
         V covering{};
         SPARRING_NO_UNROLL
@@ -156,15 +254,11 @@ class Backward : public Walk<Value, Crew> {
           for (int n = 0; n < kSlots; ++n) {
             const bool is_open = shortest + n * kTeam < open;
             const int k = is_open ? shortest + n * kTeam : shortest;
-            Slot& slot = slots[n] = n == 0 && k == 0 ? fresh : Slot(ring(group)[this->slot_at(head, k)]);
-            slot.run = normalised(slot.run * emission);
-            const Flow flow =
-                slot.outlet.flow_to((start * this->template duration<Shared>(item, step, k, group, place)) * slot.run);
-            const auto has_more =
-                (value_of(slot.left) - value_of(flow) > slot.floor) & (slot.run.exponent > -kInfinity<T>);
-            if (is_open)
-              starting = starting + flow, covering += has_more ? last_part_of(slot.left) : last_part_of(flow);
-            slot.left = either<V>(has_more, slot.left + flow * constant<Flow>(V{} - 1), Flow{});
+            slots[n] = n == 0 && k == 0 ? fresh : Slot(ring(group)[this->slot_at(head, k)]);
+            V covers;
+            const Flow flow = slots[n].step_back(start * this->template duration<Shared>(item, step, k, group, place),
+                                                 emission, covers);
+            if (is_open) starting = starting + flow, covering += covers;
             shares[n] = last_part_of(flow);
           }
           SPARRING_UNROLL

@@ -100,6 +100,70 @@ class Forward : public Walk<Value, Crew> {
     return level;
   }
 
+  SPARRING_INLINE static Value extended(const Value& earlier, const Value& opened, const Value& emission) {
+    RecordOf<Value> unused;
+    return normalised(choose(earlier, opened, unused)) * emission;
+  }
+  SPARRING_INLINE static typename Rows::Arrival saved_form(const Total<Value>& arrival) {
+    if constexpr (Value::kKind == ValueKind::best) {
+      return sum_in(arrival);
+    } else {
+      return arrival;
+    }
+  }
+
+  template <bool Shared>
+    requires(Crew::kHeldSlots > 0)
+  SPARRING_INLINE void cross(const Crew& crew, int64_t item, CellRow<T> emitted, int first, int end, int steps) const {
+    const Rows chart = model_.template chart<Value>(item);
+    const Label place = crew.place(crew.index, model_.labels);
+    const auto stored = [&](int k, int step) -> auto& {
+      return ring(crew.index)[this->slot_at(step % model_.longest, k)];
+    };
+    const auto initial = only_term(value_at<Value>(model_.scores.initial, model_.tangents.initial, 0, item, place));
+    Value transitions[Crew::kHeldTerms], slots[Crew::kHeldSlots];
+    SPARRING_UNROLL
+    for (int n = 0; n < Crew::kHeldTerms; ++n)
+      transitions[n] = this->transitions(crew.index)[n * kTeam + crew.team.rank];
+    SPARRING_UNROLL
+    for (int n = 0; n < Crew::kHeldSlots; ++n) {
+      const int k = this->steps_to(crew, n, first);
+      slots[n] = k < model_.longest ? Value(stored(k, first)) : Value::zero();
+    }
+    CellRow<T> arrivals = chart.row(Rows::arrivals, first), ends = chart.row(Rows::ends, first);
+    SPARRING_NO_UNROLL
+    for (int step = first; step < end; ++step) {
+      if constexpr (!Shared) this->prefetch_durations(crew, item, step + 4);
+      Value terms[Crew::kHeldTerms], durations[Crew::kHeldSlots];
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldTerms; ++n)
+        terms[n] = this->exchange(step - 1).template load<Value>(crew.all(n * kTeam + crew.team.rank)) * transitions[n];
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldSlots; ++n)
+        durations[n] = this->template held_duration<Shared>(crew, item, step, this->steps_to(crew, n, step),
+                                                            at_most(model_.longest, steps - step));
+      const auto emission = emitted.template load<Value>(place);
+      const Total<Value> arrival = either<V>(step > 0, team_total(crew.team, terms), initial);
+      Value ended = Value::zero();
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldSlots; ++n) {
+        const bool ends_here = this->steps_to(crew, n, step) == 0;
+        const Value sum = extended(slots[n], sum_in(arrival) * durations[n], emission);
+        ended = either<V>(ends_here, sum, ended), slots[n] = either<V>(ends_here, Value::zero(), sum);
+      }
+      const Label closer{place.index, place.exists && crew.team.rank == (step & (kTeam - 1))};
+      this->exchange(step).store(closer, ended);
+      crew.meet();
+      ends.store(closer, ended), arrivals.store(closer, saved_form(arrival));
+      emitted.data += chart.row_size(), arrivals.data += chart.row_size(), ends.data += chart.row_size();
+    }
+    SPARRING_UNROLL
+    for (int n = 0; n < Crew::kHeldSlots; ++n) {
+      if (const int k = this->steps_to(crew, n, end); k < model_.longest) stored(k, end) = slots[n];
+    }
+    crew.meet();
+  }
+
   template <bool Shared>
   SPARRING_INLINE void cross(const Crew& crew, int64_t item, CellRow<T> emitted, int first, int end, int steps) const {
     const Rows chart = model_.template chart<Value>(item);
@@ -121,8 +185,7 @@ class Forward : public Walk<Value, Crew> {
           for (int n = 0; n < kSlots; ++n) {
             const int k = shortest + n * kTeam < open ? shortest + n * kTeam : shortest;
             const Value opened = start * this->template duration<Shared>(item, step, k, group, place);
-            RecordOf<Value> unused;
-            sums[n] = normalised(choose<Value>(ring(group)[this->slot_at(head, k)], opened, unused)) * emission;
+            sums[n] = extended(ring(group)[this->slot_at(head, k)], opened, emission);
           }
           if (shortest == 0) {
             this->exchange(step).store(place, sums[0]);
@@ -134,12 +197,7 @@ class Forward : public Walk<Value, Crew> {
             if (const int k = shortest + n * kTeam; k < open) ring(group)[this->slot_at(head, k)] = sums[n];
           }
         }
-        if (rank != 0) return;
-        if constexpr (Value::kKind == ValueKind::best) {
-          arrivals.store(place, start);
-        } else {
-          arrivals.store(place, arrival);
-        }
+        if (rank == 0) arrivals.store(place, saved_form(arrival));
       });
       emitted.data += chart.row_size(), arrivals.data += chart.row_size(), ends.data += chart.row_size();
       crew.meet();

@@ -4,6 +4,7 @@
 // A team's members share out the previous labels and the durations.
 //
 //   kWidth, kTeamSize, kGroupsInStep   the labels of a group; a team's members; the teams that make each call together
+//   kHeldTerms, kHeldSlots             if not 0, a team has one group, and a member holds this many in registers
 //   team, index, count, meet()         as in core/math/teams.h
 //   place(group, labels), all(index)   the group's labels, and one label in every lane
 //   kStages, stage(buffer, rows, n)    rows where they are quick to read: there after `await_stages`
@@ -58,7 +59,9 @@ class Walk {
   using Scalar = Rebound<Value, ScalarMath<T>>;
   static constexpr int kParts = parts_of(Value::kKind), kTeam = Crew::kTeamSize;
   // How many terms, and how many slots, a member has in flight.
-  static constexpr int kTerms = kParts == 3 ? 1 : 3, kSlots = kParts == 3 || kTeam == 1 ? 1 : 2;
+  static constexpr int kTerms = kParts == 3 ? 1 : 3, kSlots = kParts == 3 || kTeam == 1 ? 1 : kTeam < 32 ? 2 : 4;
+  // Held slots stay where they are, in a ring of this size.
+  static constexpr int kHeldRing = Crew::kHeldSlots * kTeam;
 
   SPARRING_INLINE static int groups_for(int labels) {
     return round_up(ceil_div(labels, Crew::kWidth), Crew::kGroupsInStep);
@@ -69,7 +72,7 @@ class Walk {
   SPARRING_INLINE Walk(const Model& model, Memory& arena)
       : model_(model),
         groups_(groups_for(model.labels)),
-        padded_(round_up(model.labels, kTerms * kTeam)),
+        padded_(Crew::kHeldTerms > 0 ? Crew::kHeldTerms * kTeam : round_up(model.labels, kTerms * kTeam)),
         transitions_(arena.template take<Aligned<Value>>(int64_t{groups_} * padded_)),
         durations_(
             arena.template take<Aligned<Value>>(model.shares_durations() ? int64_t{groups_} * model.longest : 0)),
@@ -115,6 +118,19 @@ class Walk {
       return read_duration(item, step, k, place);
     }
   }
+  // How many steps from this one a member's held slot n ends.
+  SPARRING_INLINE static int steps_to(const Crew& crew, int n, int step) {
+    return (n * kTeam + crew.team.rank - step) & (kHeldRing - 1);
+  }
+  // Of a held slot. It is zero from `open` on.
+  template <bool Shared>
+  [[nodiscard]] SPARRING_INLINE Value held_duration(const Crew& crew, int64_t item, int step, int k, int open) const {
+    if constexpr (Shared) {
+      return k < open ? Value(durations_[crew.index * model_.longest + k]) : Value::zero();
+    } else {
+      return read_duration(item, step, k, Label{crew.index, k < open && crew.index < model_.labels});
+    }
+  }
   SPARRING_INLINE void prefetch_durations(const Crew& crew, int64_t item, int step) const {
     if (step >= 0 && step < model_.lengths.most) crew.prefetch(model_.durations(model_.scores, step), item);
   }
@@ -131,7 +147,8 @@ class Walk {
   }
   // What a step hands to the next.
   [[nodiscard]] SPARRING_INLINE CellRow<T> exchange(int step) const {
-    return {exchange_ + (step & 1) * kParts * padded_, padded_};
+    const int pitch = Crew::kHeldTerms > 0 ? Crew::kHeldTerms * kTeam : padded_;
+    return {exchange_ + (step & 1) * kParts * pitch, pitch};
   }
   // A ring has a slot for each step at which an open segment may end. `head` is that of the current step.
   [[nodiscard]] SPARRING_INLINE int slot_at(int head, int k) const {

@@ -38,7 +38,8 @@ struct Broadcast {
 // As core/segments/walks.h describes it.
 template <class T>
 struct Thread {
-  static constexpr int kWidth = kLanes<T>, kTeamSize = 1, kGroupsInStep = 1, index = 0, count = 1;
+  static constexpr int kWidth = kLanes<T>, kTeamSize = 1, kGroupsInStep = 1, kHeldTerms = 0, kHeldSlots = 0, index = 0,
+                       count = 1;
   static constexpr bool kStages = false;
   Alone team;
 

@@ -73,7 +73,7 @@ void outer(const Call& call, const BlockOuter& problem) {
   if (!is_half(problem.x.dtype)) return outer_plain(call, problem);
   const Held<AnyMatrices> grad = in_whole_pieces(call, problem.grad);
   const Held<AnyMatrices> x = in_whole_pieces(call, problem.x);
-  const BlockOuter aligned{problem.choices, grad, x, problem.result, problem.accumulates};
+  const BlockOuter aligned{problem.choices, grad, x, problem.result, problem.accumulates, problem.sorted};
   if constexpr (SPARRING_HOPPER) {
     if (gpu(call).runs_hopper_kernels) return outer_hopper(call, aligned);
   }

@@ -2,6 +2,7 @@
 // there is no routing kernel: a block has a route, and goes on if that is the first of a few with one expert.
 #include "cuda/blocks/float8.cuh"
 #include "cuda/blocks/kernels.cuh"
+#include "cuda/ptx/hints.cuh"
 
 namespace sparring::cuda::blocks {
 namespace {
@@ -23,6 +24,7 @@ struct StreamedProduct {
   int split_bits;  // of the warps that share rows, each with a part of their length
   int route_blocks;
   int prefetching_blocks;
+  int ahead = 0;
 
   [[nodiscard]] SPARRING_INLINE bool is_gated() const { return is_first && formula.gate != GateRows::none; }
 };
@@ -159,7 +161,9 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, IsFloat8 ? 4 : 6)
     [[maybe_unused]] float scales[kPieces / 2][2] = {};
 #pragma unroll
     for (int n = 0; n < kPieces && IsFloat8; ++n)
-      scales[n / 2][n % 2] = job.scales.at(scale_rows[n % 2], min(first + n / 2 * kScaleBlock, bytes - 1));
+      scales[n / 2][n % 2] = job.scales.in_row(scale_rows[n % 2], min(first + n / 2 * kScaleBlock, bytes - 1));
+    if (const int later = first + job.ahead * step + lane() % 4 * 64; job.ahead > 0 && later < bytes)
+      prefetch(lines[0] + later), prefetch(lines[1] + later);
     if (!job.is_first && first < step) await_inputs();
     if (first + step >= bytes) let_next_kernel_start();
     constexpr int kWords = 8 / kSize;
@@ -234,8 +238,9 @@ void stream_product(const Call& call, const ExpertPass& pass, bool is_first, con
   while (2 << job.split_bits <= kStreamWarps && batches >= tuning(is_first ? "T_B1" : "T_B2", 4) << job.split_bits)
     ++job.split_bits;
   job.route_blocks = static_cast<int>(ceil_div(tiles << job.split_bits, kStreamWarps));
-  if (!is_first)
-    job.prefetching_blocks = static_cast<int>(kPrefetchBytes / (16 * bytes * (kStreamWarps >> job.split_bits)));
+  job.prefetching_blocks = static_cast<int>((is_first ? int64_t{tuning("T_PRE1", 0)} << 20 : kPrefetchBytes) /
+                                            (16 * bytes * (kStreamWarps >> job.split_bits)));
+  job.ahead = tuning("T_AHEAD", 0);
   const Grid grid = early(call, {int64_t{job.routes} * job.route_blocks, kStreamWarps * kWarp});
   with_half_type(out.dtype, [&]<class Element>(Element) {
     projection.scales ? launch<stream_kernel<Element, true>>(call, grid, job)

@@ -18,13 +18,15 @@ void multiply_routed(const Call& call, const BlockProduct& problem, const Routed
 
 bool multiply_gated(const Call& call, const BlockProduct& problem, const Routed& routed, const SlotGating& gating) {
   if constexpr (SPARRING_HOPPER) {
-    if (gpu(call).runs_hopper_kernels && !gating.is_backward)
-      return multiply_gated_hopper(call, problem, routed, gating);
+    if (gpu(call).runs_hopper_kernels) return multiply_gated_hopper(call, problem, routed, gating);
   }
   return false;
 }
 
 void multiply_in_tiles(const Call& call, ExpertPass pass, const AnyMatrices& rows) {
+  if constexpr (SPARRING_HOPPER) {
+    if (gpu(call).runs_hopper_kernels && multiply_float8_experts(call, pass, rows)) return;
+  }
   const Choices choices = pass.choices();
   const auto product_of = [&](const Projection& projection, const AnyMatrices& in, const AnyMatrices& out) {
     return BlockProduct{.choices = choices,

@@ -10,21 +10,36 @@ namespace sparring::cuda::blocks {
 // The scales of all experts' blocks, in float32 or bfloat16.
 class BlockScales {
  public:
-  explicit BlockScales(const AnyMatrices& scales) : scales_(scales) {}
+  explicit BlockScales(const AnyMatrices& scales)
+      : data_(static_cast<const char*>(scales.data)),
+        expert_pitch_(scales.batch_stride * size_of(scales.dtype)),
+        row_pitch_(scales.row_stride * size_of(scales.dtype)),
+        column_pitch_(scales.column_stride * size_of(scales.dtype)),
+        is_half_(is_half(scales.dtype)) {}
 
-  __device__ __forceinline__ const char* of_row(int expert, int row) const {
-    return static_cast<const char*>(scales_.data) + (scales_.offset(expert, row / kScaleBlock, 0) << shift());
+  // These take the rows and columns of the weight.
+  __device__ __forceinline__ const char* of_row(int expert, unsigned row) const {
+    return data_ + expert * expert_pitch_ + row / kScaleBlock * row_pitch_;
   }
-  __device__ __forceinline__ float at(const char* row, int column) const {
-    row += (column / kScaleBlock * scales_.column_stride) << shift();
-    return shift() == 2 ? __ldg(reinterpret_cast<const float*>(row))
-                        : __uint_as_float(unsigned{__ldg(reinterpret_cast<const uint16_t*>(row))} << 16);
+  __device__ __forceinline__ const char* of_column(int expert, unsigned column) const {
+    return data_ + expert * expert_pitch_ + column / kScaleBlock * column_pitch_;
+  }
+  __device__ __forceinline__ float in_row(const char* row, unsigned column) const {
+    return read(row + column / kScaleBlock * column_pitch_);
+  }
+  __device__ __forceinline__ float in_column(const char* column, unsigned row) const {
+    return read(column + row / kScaleBlock * row_pitch_);
   }
 
  private:
-  __device__ __forceinline__ int shift() const { return scales_.dtype == DType::float32 ? 2 : 1; }
+  __device__ __forceinline__ float read(const char* scale) const {
+    return is_half_ ? __uint_as_float(unsigned{__ldg(reinterpret_cast<const uint16_t*>(scale))} << 16)
+                    : __ldg(reinterpret_cast<const float*>(scale));
+  }
 
-  AnyMatrices scales_;
+  const char* data_;
+  int64_t expert_pitch_, row_pitch_, column_pitch_;
+  bool is_half_;
 };
 
 // A byte's bits, moved into a half type's, are its value over a power of two. One product undoes that and applies the

@@ -7,89 +7,107 @@
 
 namespace sparring::cuda::blocks {
 
-// Each 128 columns of a tile are the g and u of 64 units: see `RowOrder`. They are rounded and pass through a warp's
-// 4 KiB of shared memory, so that a lane gets 8 units of a row and one short loop holds every activation.
-//
-// All rows have whole pieces, and so has the number of units. `before` may be absent.
+// Rounds a warp's sums of 16 rows and 16 columns, and stores them as `load_matrices` would load them. `Tag` keeps the
+// visits of `with_constant` apart.
+template <class Element, bool Transposed, int Tag>
+__device__ __forceinline__ void store_rounded(unsigned address, const uint32_t* sums) {
+  const auto pair = [&](int n) {
+    return pack_pair<Element>(__uint_as_float(sums[2 * n]), __uint_as_float(sums[2 * n + 1]));
+  };
+#define SPARRING_STORE(form)                                                                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4}; // %5" ::"r"(address), \
+               "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)), "n"(Tag)                                 \
+               : "memory")
+  if constexpr (Transposed) {
+    SPARRING_STORE(".trans");
+  } else {
+    SPARRING_STORE("");
+  }
+#undef SPARRING_STORE
+}
+
+// The sums are rounded and pass through shared memory, so that a lane gets the g and u of 8 units of a row, and one
+// short loop holds every activation. `before` may be absent.
 struct GateEpilogue {
+  using Runs = GateRuns<float, 8>;
+
   ExpertFormula formula;
   AnyMatrices before, hidden;
 
-  // `own_target` is that of the warp's row lane % 16, and negative if there is none.
+  static bool takes(const SlotGating& gating) {
+    return !gating.is_backward && gating.formula.gate != GateRows::none && has_whole_pieces(gating.hidden) &&
+           (!gating.before || has_whole_pieces(gating.before));
+  }
+
+  // For sums of [members, outputs], in which each 128 outputs are the g and u of 64 units: see `RowOrder`. A warp has
+  // 4 KiB of `staging`. `own_target` is that of its row lane % 16, and negative if there is none.
   template <class Element, class Shape>
   __device__ __forceinline__ void take(float* staging, const AnyMatrices& bias, const typename Shape::Sums& sums,
                                        int own_target, int left) const {
-    const unsigned rows = shared_address(staging);
+    const auto place = [rows = shared_address(staging)](int row, int piece) {
+      return rows + row * 256 + 16 * (piece ^ row % 8);
+    };
 #pragma unroll 1
-    for (int half = 0; half < Shape::kTokens / 128; ++half) {
-      const int unit = left / 2 + half * 64;
-      if (unit >= hidden.columns) break;
+    for (int half = 0; half < Shape::kTokens / 128 && left / 2 + half * 64 < hidden.columns; ++half) {
       __syncwarp();
       with_constant<Shape::kTokens / 128>(half, [&]<int Half>() {
 #pragma unroll
-        for (int n = 0; n < 8; ++n) {
-          const auto pair = [&](int item) {
-            const uint32_t* first = &sums[0][64 * Half + 8 * n + 2 * item];
-            return pack_pair<Element>(__uint_as_float(first[0]), __uint_as_float(first[1]));
-          };
-          asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4}; // half %5" ::"r"(
-                           rows + place(lane() % 16, 2 * n + lane() / 16)),
-                       "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)), "n"(Half)
-                       : "memory");
-        }
+        for (int n = 0; n < 8; ++n)
+          store_rounded<Element, false, Half>(place(lane() % 16, 2 * n + lane() / 16), &sums[0][64 * Half + 8 * n]);
       });
       __syncwarp();
-      finish_units<Element>(rows, bias, own_target, unit + lane() % 8 * 8);
+      const int unit = left / 2 + half * 64 + lane() % 8 * 8;
+      const Runs biases = biases_of<Element>(bias, unit);
+#pragma unroll 1
+      for (int row = lane() / 8; row < 16; row += 4) {
+        finish_units<Element, 64>(__shfl_sync(kWholeWarp, own_target, row), unit, static_cast<bool>(bias), biases,
+                                  [&](int piece) { return place(row, piece); });
+      }
     }
+  }
+
+  template <class Element>
+  __device__ __forceinline__ Runs biases_of(const AnyMatrices& bias, int unit) const {
+    Runs biases{};
+    if (!bias || unit >= hidden.columns) return biases;
+#pragma unroll
+    for (int n = 0; n < 16; ++n)
+      biases.item[n / 8][n % 8] = static_cast<float>(bias.as<const Element>()(0, 0, column_of(unit, n / 8) + n % 8));
+    return biases;
+  }
+
+  // For 8 units of a staged row of Units, whose pieces lie at address_of(piece).
+  template <class Element, int Units, class Address>
+  __device__ __forceinline__ void finish_units(int target, int unit, bool has_bias, const Runs& biases,
+                                               const Address& address_of) const {
+    if (target < 0 || unit >= hidden.columns) return;
+    const auto line = [&](const AnyMatrices& all) { return static_cast<Element*>(all.data) + target * all.row_stride; };
+    Runs runs;
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      auto stored = load_run<8>(
+          &shared_at<Element>(address_of(Runs::column_of(formula.gate, Units, unit & (Units - 1), run) / 8)));
+      if (has_bias) {
+        runs.take(run, stored);
+#pragma unroll
+        for (int n = 0; n < 8; ++n) runs.item[run][n] += biases.item[run][n];
+        stored = rounded_run<8, Element>(runs.item[run]);
+      }
+      runs.take(run, stored);
+      if (before) *reinterpret_cast<uint4*>(line(before) + column_of(unit, run)) = reinterpret_bits<uint4>(stored);
+    }
+    runs.sort(formula.gate);
+    float values[8];
+    with_gating<ScalarMath<float>>(formula, [&](const auto& gating) {
+#pragma unroll
+      for (int n = 0; n < 8; ++n) values[n] = gating.gated(runs.item[0][n], runs.item[1][n]).value;
+    });
+    store_run<8>(line(hidden) + unit, values);
   }
 
  private:
-  using Runs = GateRuns<float, 8>;
-
-  __device__ __forceinline__ static unsigned place(int row, int piece) { return row * 256 + 16 * (piece ^ row % 8); }
-
-  template <class Element>
-  __device__ __forceinline__ void finish_units(unsigned rows, const AnyMatrices& bias, int own_target, int unit) const {
-    const auto inner = static_cast<int>(hidden.columns);
-    const auto column_of = [&](int run) { return Runs::column_of(formula.gate, inner, unit, run); };
-    Runs biases{};
-    if (bias && unit < inner) {
-#pragma unroll
-      for (int n = 0; n < 16; ++n)
-        biases.item[n / 8][n % 8] = static_cast<float>(bias.as<const Element>()(0, 0, column_of(n / 8) + n % 8));
-    }
-#pragma unroll 1
-    for (int row = lane() / 8; row < 16; row += 4) {
-      const int target = __shfl_sync(kWholeWarp, own_target, row);
-      if (target < 0 || unit >= inner) continue;
-      Runs runs;
-#pragma unroll
-      for (int run = 0; run < 2; ++run) {
-        const int piece = Runs::column_of(formula.gate, 64, lane() % 8 * 8, run) / 8;
-        auto stored = load_run<8>(&shared_at<Element>(rows + place(row, piece)));
-        if (bias) {
-          runs.take(run, stored);
-#pragma unroll
-          for (int n = 0; n < 8; ++n) runs.item[run][n] += biases.item[run][n];
-          stored = rounded_run<8, Element>(runs.item[run]);
-        }
-        runs.take(run, stored);
-        if (before)
-          *reinterpret_cast<uint4*>(line<Element>(before, target) + column_of(run)) = reinterpret_bits<uint4>(stored);
-      }
-      runs.sort(formula.gate);
-      float values[8];
-      with_gating<ScalarMath<float>>(formula, [&](const auto& gating) {
-#pragma unroll
-        for (int n = 0; n < 8; ++n) values[n] = gating.gated(runs.item[0][n], runs.item[1][n]).value;
-      });
-      store_run<8>(line<Element>(hidden, target) + unit, values);
-    }
-  }
-
-  template <class Element>
-  __device__ __forceinline__ static Element* line(const AnyMatrices& all, int row) {
-    return static_cast<Element*>(all.data) + row * all.row_stride;
+  __device__ __forceinline__ int column_of(int unit, int run) const {
+    return Runs::column_of(formula.gate, static_cast<int>(hidden.columns), unit, run);
   }
 };
 

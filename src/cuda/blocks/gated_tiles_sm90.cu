@@ -1,5 +1,4 @@
 // Hopper's grouped products with a gate as their epilogue.
-#include "cuda/blocks/float8_loader.cuh"
 #include "cuda/blocks/gate_epilogue_sm90.cuh"
 #include "cuda/blocks/tile_jobs.cuh"
 #include "cuda/blocks/tma_loader_sm90.cuh"
@@ -12,14 +11,12 @@ using ReorderingLoader = TmaLoader<Element, Shape, Transposed, true>;
 
 bool multiply_gated_hopper(const Call& call, const BlockProduct& problem, const Routed& routed,
                            const SlotGating& gating) {
-  const bool along_rows = problem.weight.first.runs_along_rows();
-  if (gating.formula.gate == GateRows::none || !has_whole_pieces(gating.hidden)) return false;
-  if (gating.before && !has_whole_pieces(gating.before)) return false;
-  if (problem.weight_scales ? !along_rows : !suits_tma(problem.weight, problem.choices)) return false;
+  if (!GateEpilogue::takes(gating) || problem.weight_scales || !suits_tma(problem.weight, problem.choices))
+    return false;
   const RowOrder order{gating.formula.gate == GateRows::first ? static_cast<int>(gating.hidden.columns) : 0};
-  const auto run = problem.weight_scales ? launch_product<kWideTile, WarpgroupMma, Float8Loader, false, GateEpilogue>
-                   : along_rows ? launch_product<kWideTile, WarpgroupMma, ReorderingLoader, false, GateEpilogue>
-                                : launch_product<kWideTile, WarpgroupMma, ReorderingLoader, true, GateEpilogue>;
+  const auto run = problem.weight.first.runs_along_rows()
+                       ? launch_product<kWideTile, WarpgroupMma, ReorderingLoader, false, GateEpilogue>
+                       : launch_product<kWideTile, WarpgroupMma, ReorderingLoader, true, GateEpilogue>;
   run(call, problem, routed, order, {gating.formula, gating.before, gating.hidden});
   return true;
 }

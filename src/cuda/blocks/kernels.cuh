@@ -113,6 +113,9 @@ void multiply_float8_hopper(const Call& call, const BlockProduct& problem, const
 bool multiply_gated_hopper(const Call& call, const BlockProduct& problem, const Routed& routed,
                            const SlotGating& gating);
 
+// The same for both products with float8 weights. The second writes `rows`.
+bool multiply_float8_experts(const Call& call, const ExpertPass& pass, const AnyMatrices& rows);
+
 // `rows`, or a copy with whole pieces and with zeros beyond its last column.
 Held<AnyMatrices> in_whole_pieces(const Call& call, AnyMatrices rows);
 

@@ -23,6 +23,8 @@ inline constexpr TileSize kNarrowTile{64, 64};
 inline constexpr TileSize kWideTile{128, 256};
 // The wide tile without Hopper's TMA.
 inline constexpr TileSize kSquareTile{128, 128};
+// For float8 weights on Hopper. Its cost follows its members, in steps of 64.
+inline constexpr TileSize kFloat8Tile{256, 128};
 inline constexpr TileSize kPlainTile{32, 128};
 
 // Up to this many routes are sorted by one kernel.

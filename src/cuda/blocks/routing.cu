@@ -12,6 +12,11 @@ constexpr int kRankLanes = 8;
 constexpr int kBandTiles = 12;
 constexpr int kMostCountedGroups = 1024;
 
+__device__ __forceinline__ void clear_counters(int* counters) {
+#pragma unroll
+  for (int n = 0; n < kCounters; ++n) counters[n] = 0;
+}
+
 // A route's place is the number of those that come before it, which a few lanes count.
 __global__ void __launch_bounds__(kThreads)
     rank_kernel(const __grid_constant__ Choices choices, int* sorted_keys, int* routes, int* zeros) {
@@ -32,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
   if (own >= count || threadIdx.x % kRankLanes != 0) return;
   sorted_keys[place] = key;
   routes[place] = own;
-  if (own == 0) zeros[0] = zeros[1] = zeros[2] = 0;
+  if (own == 0) clear_counters(zeros);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -42,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
   if (route >= choices.routes()) return;
   keys[route] = static_cast<int>(choices.group_of(route));
   routes[route] = static_cast<int>(route);
-  if (route == 0) zeros[0] = zeros[1] = zeros[2] = 0;
+  if (route == 0) clear_counters(zeros);
 }
 
 // Where a group starts. Each round of the search has several loads in flight.
@@ -126,7 +131,7 @@ __global__ void __launch_bounds__(kMostCountedGroups)
 
 template <class T>
 __global__ void __launch_bounds__(kMostCountedGroups)
-    place_kernel(const __grid_constant__ Choices choices, const int* counts, const int2* places, int* tile_count,
+    place_kernel(const __grid_constant__ Choices choices, const int* counts, const int2* places, int* counters,
                  Band* bands, Member<T>* members, int tile_members) {
   using Scan = cub::BlockScan<int, kMostCountedGroups, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan;
@@ -138,17 +143,25 @@ __global__ void __launch_bounds__(kMostCountedGroups)
   __syncthreads();
   if (place.x >= 0) members[starts[place.x] + place.y] = product_member<T>(choices, static_cast<int>(global_thread()));
   if (blockIdx.x > 0) return;
-  int earlier, total;
-  Scan(scan).ExclusiveSum(ceil_div(size, tile_members), earlier, total);
-  if (threadIdx.x == 0) *tile_count = total;
-  list_bands({static_cast<int>(threadIdx.x), starts[threadIdx.x], size, earlier}, tile_members, bands);
+  const bool is_light = size > 0 && size <= tile_members / 2;
+  int earlier, heavy, earlier_light, light;
+  Scan(scan).ExclusiveSum(is_light ? 0 : ceil_div(size, tile_members), earlier, heavy);
+  __syncthreads();
+  Scan(scan).ExclusiveSum(is_light ? 1 : 0, earlier_light, light);
+  if (threadIdx.x == 0) counters[0] = heavy + light, counters[3] = light;
+  if (threadIdx.x == 0 && heavy > 0 && light > 0)
+    counters[4] = static_cast<int>((uint64_t{1} << 32) * light / (heavy + light) + 1);
+  list_bands({static_cast<int>(threadIdx.x), starts[threadIdx.x], size, is_light ? heavy + earlier_light : earlier},
+             tile_members, bands);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) list_groups_kernel(const __grid_constant__ Choices choices, const int* keys,
-                                                               const int* routes, int* starts, Member<T>* members) {
+__global__ void __launch_bounds__(kThreads)
+    list_groups_kernel(const __grid_constant__ Choices choices, const int* keys, const int* routes, int* starts,
+                       Member<T>* members, int* taken) {
   await_earlier_kernels();
   const int64_t own = global_thread();
+  if (own == 0) *taken = 0;
   if (own < choices.routes()) {
     Member<T> member = choices.member_of<T>(routes[own]);
     member.in_scale *= member.out_scale;
@@ -162,7 +175,7 @@ __global__ void __launch_bounds__(kThreads) list_groups_kernel(const __grid_cons
 SortedRoutes sort_routes(const Call& call, const Choices& choices) {
   const auto count = static_cast<int>(choices.routes());
   const int64_t pitch = round_up<int64_t>(count, 64);
-  const Held<Matrices<int>> arrays = call.scratch<int>({1, 1, 4 * pitch + 3});
+  const Held<Matrices<int>> arrays = call.scratch<int>({1, 1, 4 * pitch + kCounters});
   cub::DoubleBuffer<unsigned> keys(reinterpret_cast<unsigned*>(arrays.data),
                                    reinterpret_cast<unsigned*>(arrays.data + pitch));
   cub::DoubleBuffer<int> routes(arrays.data + 2 * pitch, arrays.data + 3 * pitch);
@@ -193,12 +206,12 @@ ProductRouting<T> route_product(const Call& call, const BlockProduct& problem, T
   auto* const members = reinterpret_cast<Member<T>*>(bands + most_tiles);
   const auto across = static_cast<unsigned>(ceil_div(problem.out.columns, size.columns));
   if (choices.routes() > kMostRanked && choices.groups() <= kMostCountedGroups) {
-    constexpr int kCounters = kMostCountedGroups + 4;
-    const auto counts = call.scratch<int>({1, 1, kCounters + 2 * choices.routes()});
-    auto* const places = reinterpret_cast<int2*>(counts.data + kCounters);
+    constexpr int kCleared = kMostCountedGroups + kCounters;
+    const auto counts = call.scratch<int>({1, 1, kCleared + 2 * choices.routes()});
+    auto* const places = reinterpret_cast<int2*>(counts.data + kCleared);
     int* const counters = counts.data + kMostCountedGroups;
     const Grid grid{ceil_div(choices.routes(), kMostCountedGroups), kMostCountedGroups};
-    check(cudaMemsetAsync(counts.data, 0, kCounters * sizeof(int), stream_of(call)), "clear memory");
+    check(cudaMemsetAsync(counts.data, 0, kCleared * sizeof(int), stream_of(call)), "clear memory");
     launch<count_kernel>(call, grid, choices, counts.data, places);
     launch<place_kernel<T>>(call, early(call, grid), choices, counts.data, places, counters, bands, members,
                             size.members);
@@ -214,13 +227,16 @@ ProductRouting<T> route_product(const Call& call, const BlockProduct& problem, T
 template <class T>
 OuterRouting<T> route_outer(const Call& call, const BlockOuter& problem, TileSize size, int tiles_at_once) {
   const Choices& choices = problem.choices;
-  const SortedRoutes sorted = sort_routes(call, choices);
+  std::shared_ptr<void> own;
+  std::shared_ptr<void>& kept = problem.sorted != nullptr ? *problem.sorted : own;
+  if (!kept) kept = std::make_shared<SortedRoutes>(sort_routes(call, choices));
+  const SortedRoutes sorted = *static_cast<const SortedRoutes*>(kept.get());
   const auto lists = call.allocate(choices.routes() * int64_t{sizeof(Member<T>)} + (choices.groups() + 1) * 4);
   auto* const members = static_cast<Member<T>*>(lists.get());
   auto* const starts = reinterpret_cast<int*>(members + choices.routes());
   const int64_t threads = std::max(choices.routes(), choices.groups() + 1);
   launch<list_groups_kernel<T>>(call, early(call, {ceil_div(threads, kThreads)}), choices, sorted.keys, sorted.routes,
-                                starts, members);
+                                starts, members, sorted.zeros);
   const int64_t tiles = ceil_div(problem.grad.columns, size.members) * ceil_div(problem.x.columns, size.columns);
   return {{sorted.memory, lists},
           members,

@@ -7,12 +7,15 @@
 
 namespace sparring::cuda::blocks {
 
+// See `TileList::counters`.
+inline constexpr int kCounters = 8;
+
 // The routes by group, and then by number. Those that use no block come last.
 struct SortedRoutes {
   std::shared_ptr<void> memory;
   const int* keys;
   const int* routes;
-  int* zeros;  // three counters, for the next kernels
+  int* zeros;  // kCounters of them, for the next kernels
 };
 
 SortedRoutes sort_routes(const Call& call, const Choices& choices);
@@ -30,7 +33,10 @@ struct GroupTile {
 
 struct TileList {
   const Band* bands;
-  int* counters;  // the number of tiles, and how many items each of two products has taken
+  // The number of tiles; how many items each of two products has taken; how many of the last tiles are *light*; and
+  // their share of all, over 2^32. They have so few members that memory bounds them, so they are spread among the
+  // others.
+  int* counters;
   TileSize size;
   unsigned across;
   bool is_second = false;
@@ -38,6 +44,8 @@ struct TileList {
   [[nodiscard]] __device__ __forceinline__ unsigned count() const { return counters[0] * across; }
   [[nodiscard]] __device__ __forceinline__ int* taken() const { return counters + (is_second ? 2 : 1); }
   __device__ __forceinline__ GroupTile operator[](unsigned item) const {
+    const unsigned light = counters[3] * across, share = counters[4], earlier = __umulhi(item, share);
+    item = __umulhi(item + 1, share) > earlier ? count() - light + earlier : item - earlier;
     const Band band = bands[item / across];
     const unsigned within = item - band.first_tile * across;
     const unsigned height = ceil_div(band.count, size.members);

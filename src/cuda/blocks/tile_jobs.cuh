@@ -15,13 +15,14 @@ using ShapeOf = TileShape<Size.members, Size.columns, 1, 1>;
 
 // What both jobs have. Tiles differ in cost, so a block takes its next one from a queue when it is ready to. Each stage
 // has a Note: that of a tile's first stage tells the consumers which tile it is, and one more that there are none left.
-template <class Element, class TileShape, class MmaPolicy, class Note, int Teams, int MostStages>
+template <class Element, class TileShape, class MmaPolicy, class Note, int Teams, int MostStages,
+          int StageBytes = (TileShape::kRows + TileShape::kTokens) * kPanelBytes>
 struct QueuedJob {
   using Shape = TileShape;
   using Mma = MmaPolicy;
   using Writer = RowWriter<Element, Shape, std::is_same_v<Note, GroupTile>>;
   static constexpr int kRightAt = Shape::kRows * kPanelBytes;
-  static constexpr int kStageBytes = kRightAt + Shape::kTokens * kPanelBytes;
+  static constexpr int kStageBytes = StageBytes;
   static constexpr int kStages =
       stages_that_fit<Mma>(kStageBytes + sizeof(Note), Shape::kWarps* Writer::kWarpBytes + 16, MostStages);
   struct alignas(16) Other {

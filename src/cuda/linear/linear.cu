@@ -1,6 +1,7 @@
 // Chooses the kernels of a linear layer.
 #include "core/base/entry_points.h"
 #include "cuda/base/for_each.cuh"
+#include "cuda/base/runs.cuh"
 #include "cuda/linear/kernels.h"
 
 namespace sparring::cuda::linear {
@@ -28,6 +29,25 @@ void finish_sums(const Call& call, const AnyMatrices& parts, const Epilogue& epi
   const Grid grid = early(call, {ceil_div(epilogue.out.count(), kThreads)});
   launch<finish_kernel<Sum>>(call, grid, parts.as<const Sum>(), epilogue, Numbering(epilogue.out.shape()));
 }
+
+// The same for sums that are only rounded, four at a time.
+template <class Element>
+struct AddQuads {
+  Matrices<const float> parts;
+  Matrices<Element> out;
+
+  __device__ void operator()(int64_t /*matrix*/, int64_t row, int64_t quad) const {
+    const float* next = &parts(0, row, 4 * quad);
+    float sums[4] = {};
+#pragma unroll 2
+    for (int part = 0; part < parts.batch; ++part, next += parts.batch_stride) {
+      const Quad<float> run = load_run<4>(next);
+#pragma unroll
+      for (int n = 0; n < 4; ++n) sums[n] += run.item[n];
+    }
+    store_run<4>(&out(0, row, 4 * quad), sums);
+  }
+};
 
 Loading loading_of(const AnyWeight& weight) {
   if (weight.format != Format::masked) return weight.format == Format::sparse24 ? Loading::sparse24 : Loading::bitmap;
@@ -85,8 +105,7 @@ void multiply_by_blas(const Call& call, const Linear& problem) {
 Held<AnyMatrices> for_tiles(const Call& call, const AnyMatrices& x, int64_t rows) {
   constexpr int64_t kLineBytes = 128, kManyTokens = 128, kManyRows = 2048;
   const bool straddles = (x.row_stride * size_of(x.dtype) | reinterpret_cast<intptr_t>(x.data)) % kLineBytes != 0;
-  const bool copy_pays =
-      straddles && x.rows >= kManyTokens && rows >= kManyRows && size_of(x.dtype) < 4 && !std::getenv("T_NOPAD");
+  const bool copy_pays = straddles && x.rows >= kManyTokens && rows >= kManyRows && size_of(x.dtype) < 4;
   return suits_tiles(x) && !copy_pays ? Held<AnyMatrices>(x) : padded_copy(call, x);
 }
 
@@ -102,7 +121,12 @@ bool multiply_transposed(const Call& call, const AnyMatrices& grad, const AnyWei
   const auto parts =
       is_direct ? Held<AnyMatrices>(out) : call.scratch(DType::float32, {plan.steps.count, out.rows, out.columns}, 4);
   launch_kind<Loading::sparse24_transposed>(call, {aligned, turned, {parts}}, plan);
-  if (!is_direct) finish_sums<float>(call, parts, {out});
+  if (is_direct) return true;
+  if (!has_whole_pieces(out)) return finish_sums<float>(call, parts, {out}), true;
+  with_half_type(out.dtype, [&]<class Element>(Element) {
+    for_each(call, Layout::row_major({1, out.rows, out.columns / 4}),
+             AddQuads<Element>{parts.as<const float>(), out.as<Element>()});
+  });
   return true;
 }
 

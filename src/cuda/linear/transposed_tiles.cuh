@@ -47,17 +47,16 @@ struct WeightTiles<Loading::sparse24_transposed, Element, Shape, Mma> {
     const unsigned values[] = {Values::address({stage, 4 * group}, row, 0),
                                Values::address({stage, 4 * group}, row + 1, 0)};
     const unsigned codes = stage + kCodesAt + group / 16 * kBandBytes + row * sizeof(uint64_t) + group % 16 / 2;
+    // The tensor cores work on each band while the next is spread.
 #pragma unroll
-    for (int panel = 0; panel < Shape::kPanels; ++panel) {
-      typename Shape::Fragments weights[4];
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const int band = 4 * panel + n;
-        spread(weights[n], values[0] + band * 16 * kPanelBytes, values[1] + band * 16 * kPanelBytes,
-               codes + band * Codes::kRowBytes);
-      }
-      multiply_step<Element, Shape>(mma, sums, weights, x + panel * Shape::Panel::kBytes);
+    for (int band = 0; band < Codes::kRows; ++band) {
+      typename Shape::Fragments weights;
+      spread(weights, values[0] + band * 16 * kPanelBytes, values[1] + band * 16 * kPanelBytes,
+             codes + band * Codes::kRowBytes);
+      band == 0 ? Mma::begin(sums, weights) : Mma::begin(weights);
+      mma.template multiply_held<Element, Shape>(sums, weights, {x, 32 * band});
     }
+    Mma::end(sums);
   }
 
   // A lane has four adjacent results of each of its tokens. `out` has rows that start and end at multiples of four.

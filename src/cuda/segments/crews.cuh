@@ -10,9 +10,10 @@
 namespace sparring::cuda {
 
 // As core/segments/walks.h describes it.
-template <int TeamSize, bool InShared>
+template <int TeamSize, bool InShared, int HeldTerms = 0, int HeldSlots = 0>
 struct LabelCrew {
   static constexpr int kWidth = 1, kTeamSize = TeamSize, kGroupsInStep = kWarp / TeamSize;
+  static constexpr int kHeldTerms = HeldTerms, kHeldSlots = HeldSlots;
   static constexpr bool kStages = InShared;
   Team team;
   int index, count;
@@ -44,8 +45,9 @@ struct LabelCrew {
   }
 };
 
-template <class Walk>
-inline constexpr int kMostWalkThreads = sizeof(typename Walk::T) == 4 ? 1024 : 512;
+template <class Crew>
+inline constexpr int kMostWalkThreads =
+    Crew::kHeldTerms > 0 ? Crew::kHeldTerms * Crew::kTeamSize * Crew::kTeamSize : 512;
 
 template <class Walk>
 __global__ void __launch_bounds__(kThreads)
@@ -58,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class Walk, class Crew>
-__global__ void __launch_bounds__(kMostWalkThreads<Walk>)
+__global__ void __launch_bounds__(kMostWalkThreads<Crew>, 1)
     walk_kernel(const __grid_constant__ segments::Model model, char* memory, int64_t bytes) {
   await_earlier_kernels();
   segments::Arena arena{Crew::kStages ? dynamic_shared<char>() : memory + blockIdx.x * bytes};
@@ -71,13 +73,23 @@ bool launch_walk(const Call& call, const segments::Model& model) {
   const int64_t bytes = segments::ArenaSize::of<Walk>(model);
   if (Crew::kStages && bytes > gpu(call).most_shared_bytes) return false;
   const int warps = at_least(Walk::groups_for(model.labels) / Crew::kGroupsInStep, 1);
-  const int rounds = ceil_div(warps, kMostWalkThreads<Walk> / kWarp);
+  const int rounds = ceil_div(warps, kMostWalkThreads<Crew> / kWarp);
   Grid grid{model.items(), ceil_div(warps, rounds) * kWarp, Crew::kStages ? static_cast<int>(bytes) : 0};
   grid.most_shared_bytes = gpu(call).most_shared_bytes;
   const auto memory = Crew::kStages ? nullptr : call.allocate(model.items() * bytes);
-  call.note(Crew::kStages ? "walk in shared memory" : "walk in global memory", {Crew::kTeamSize});
+  call.note(
+      Crew::kStages ? Crew::kHeldSlots > 0 ? "walk in registers" : "walk in shared memory" : "walk in global memory",
+      {Crew::kTeamSize});
   launch<walk_kernel<Walk, Crew>>(call, early(call, grid), model, static_cast<char*>(memory.get()), bytes);
   return true;
+}
+
+// Returns false if the model is too large for these registers.
+template <template <class, class> class Walk, class Value, int TeamSize, int Terms, int Slots>
+bool launch_held(const Call& call, const segments::Model& model) {
+  using Crew = LabelCrew<TeamSize, true, Terms, Slots>;
+  return model.labels <= Terms * TeamSize && model.longest <= Slots * TeamSize &&
+         launch_walk<Walk<Value, Crew>, Crew>(call, model);
 }
 
 template <template <class, class> class Walk, class Value>
@@ -86,9 +98,19 @@ void walk_segments(const Call& call, const segments::Model& model) {
   using Wide = LabelCrew<kWarp, true>;
   using Roomy = LabelCrew<kWarp, false>;
   if (const Numbering steps({1, model.items(), model.lengths.most}); steps.count() > 0) {
-    const int size_bits = std::bit_width<unsigned>(std::clamp(ceil_div(model.labels, 3), 1, kWarp) - 1);
+    const int size_bits = std::bit_width<unsigned>(std::clamp(model.labels, 1, kWarp) - 1);
     launch<prepare_kernel<Walk<Value, Narrow>>>(call, early(call, {ceil_div(steps.count() << size_bits, kThreads)}),
                                                 model, steps, size_bits);
+  }
+  if constexpr (sizeof(typename Value::T) == 4) {
+    if (std::getenv("T_G16") && launch_held<Walk, Value, 16, 2, 1>(call, model)) return;
+    if (std::getenv("T_G32") && launch_held<Walk, Value, 32, 1, 1>(call, model)) return;
+    if (std::getenv("T_G4") && launch_held<Walk, Value, 4, 6, 4>(call, model)) return;
+    if (launch_held<Walk, Value, 8, 3, 2>(call, model)) return;
+  }
+  if (launch_held<Walk, Value, 8, 4, 4>(call, model)) return;
+  if constexpr (sizeof(typename Value::T) == 4) {
+    if (launch_held<Walk, Value, 8, 8, 4>(call, model) || launch_held<Walk, Value, 8, 4, 8>(call, model)) return;
   }
   // Whole warps pay where there are many durations for each label.
   if (model.longest <= 64 || model.labels > 64) {
