@@ -43,14 +43,15 @@ class Gating {
   }
 
   [[nodiscard]] SPARRING_INLINE GateSlopes<V> gated(V g, V u) const {
-    const GateSlopes<V> gate = alone(g > limit_ ? V{} + limit_ : g);
-    const V factor = (u > limit_ ? V{} + limit_ : u < -limit_ ? V{} - limit_ : u) + offset_;
+    const GateSlopes<V> gate = alone(-Math::larger(-g, V{} - limit_));
+    const V factor = offset_ - Math::larger(-Math::larger(u, V{} - limit_), V{} - limit_);
     return {gate.value * factor, g > limit_ ? V{} : gate.to_g * factor, Math::size(u) > limit_ ? V{} : gate.value};
   }
 
  private:
   SPARRING_INLINE static GateSlopes<V> times_sigmoid(V g, V z, V slope_of_z) {
-    const V share = sigmoid<Math>(z);
+    // Only the vectors' exp needs the guard against overflow that `sigmoid` has.
+    const V share = std::is_same_v<V, T> ? Math::reciprocal(1 + Math::exp(-z)) : sigmoid<Math>(z);
     return {g * share, share + g * (share * (1 - share)) * slope_of_z, V{}};
   }
 

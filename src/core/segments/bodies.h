@@ -133,24 +133,27 @@ struct ScoreCuts {
   }
 };
 
-// Adds to gradients that start at 0. A thread has one label's column of them all.
+// Adds to gradients that start at 0. A team has one label's column of them all. A derivation adds one weight
+// throughout, so the order of its additions changes nothing.
 struct CountParts {
   Model model;
   Cuts cuts;
   AnyMatrices weights;
 
   template <class Team>
-  SPARRING_INLINE void operator()(const Team& /*team*/, int64_t /*matrix*/, int64_t item, int64_t label) const {
+  SPARRING_INLINE void operator()(const Team& team, int64_t /*matrix*/, int64_t item, int64_t label) const {
     const int steps = model.lengths.of(item);
     const AnyMatrices& emissions = model.gradients.emissions;
-    for (int step = 0; steps < 0 && emissions && step < model.lengths.most; ++step)
+    for (int step = team.rank; steps < 0 && emissions && step < model.lengths.most; step += team.size)
       write(emissions, item, step, label, kNaN<double>);
-    for (int64_t number = 0; number < cuts.labels.rows; ++number) {
+    for (int64_t number = 0; number < cuts.labels.rows; ++number, team.meet()) {
       const double weight = read(weights, 0, item, number);
       const auto add = [&](const AnyMatrices& counts, int64_t matrix, int64_t row) {
-        if (counts) write(counts, matrix, row, label, read(counts, matrix, row, label) + weight);
+        if (!counts) return;
+        counts.dtype == DType::float64 ? team.add(&counts.as<double>()(matrix, row, label), weight)
+                                       : team.add(&counts.as<float>()(matrix, row, label), static_cast<float>(weight));
       };
-      for (int step = 0; step < steps; ++step) {
+      for (int step = team.rank; step < steps; step += team.size) {
         if (cuts.labels(item, number, step) != label) continue;
         add(emissions, item, step);
         visit_borders(model, model.gradients, cuts, item, number, step, add);

@@ -11,8 +11,8 @@ class Forward : public Walk<Value, Crew> {
   using Base::kSlots, Base::kTeam, Base::kTerms, Base::model_;
   using Rows = Chart<Value>;
   using typename Base::Scalar;
-  // The sums are brought back to about 1 after this many steps.
-  static constexpr int kChunk = 64;
+  // The sums are brought back to about 1 this often.
+  static constexpr int kRebaseSteps = 64;
 
  public:
   using typename Base::T;
@@ -21,9 +21,10 @@ class Forward : public Walk<Value, Crew> {
   template <class Memory>
   SPARRING_INLINE Forward(const Model& model, Memory& arena)
       : Base(model, arena),
+        chunk_(Base::chunk_for(int64_t{Base::kParts} * model.labels * sizeof(T))),
         rings_(arena.template take<Aligned<Value>>(int64_t{this->groups_} * model.longest)),
         tops_(arena.template take<T>(model.labels)),
-        stage_(arena.template take<T>(Crew::kStages ? int64_t{kChunk} * Base::kParts * model.labels : 0)) {}
+        stage_(arena.template take<T>(Crew::kStages ? int64_t{chunk_} * Base::kParts * model.labels : 0)) {}
 
   // Comes before `run`, for each step. The team's members share out the groups.
   template <class Team>
@@ -59,11 +60,11 @@ class Forward : public Walk<Value, Crew> {
       for (int k = crew.team.rank; k < model_.longest; k += kTeam) ring(group)[k] = Value::zero();
     });
     double levels = 0;
-    for (int first = 0; first < steps; first += kChunk) {
-      if (first > 0) levels += rebase(crew, chart, first);
-      const int end = at_most(first + kChunk, steps);
-      const CellRow<T> emitted = crew.stage(stage_, chart.row(Rows::emitted, first), (end - first) * chart.row_size());
-      crew.await_stages();
+    for (int first = 0; first < steps; first += chunk_) {
+      if (first > 0 && first % kRebaseSteps == 0) levels += rebase(crew, chart, first);
+      const int end = at_most(first + chunk_, steps);
+      const CellRow<T> emitted{
+          crew.stage(stage_, chart.row(Rows::emitted, first).data, (end - first) * chart.row_size()), chart.labels};
       model_.shares_durations() ? cross<true>(crew, item, emitted, first, end, steps)
                                 : cross<false>(crew, item, emitted, first, end, steps);
     }
@@ -113,64 +114,11 @@ class Forward : public Walk<Value, Crew> {
   }
 
   template <bool Shared>
-    requires(Crew::kHeldSlots > 0)
-  SPARRING_INLINE void cross(const Crew& crew, int64_t item, CellRow<T> emitted, int first, int end, int steps) const {
-    const Rows chart = model_.template chart<Value>(item);
-    const Label place = crew.place(crew.index, model_.labels);
-    const auto stored = [&](int k, int step) -> auto& {
-      return ring(crew.index)[this->slot_at(step % model_.longest, k)];
-    };
-    const auto initial = only_term(value_at<Value>(model_.scores.initial, model_.tangents.initial, 0, item, place));
-    Value transitions[Crew::kHeldTerms], slots[Crew::kHeldSlots];
-    SPARRING_UNROLL
-    for (int n = 0; n < Crew::kHeldTerms; ++n)
-      transitions[n] = this->transitions(crew.index)[n * kTeam + crew.team.rank];
-    SPARRING_UNROLL
-    for (int n = 0; n < Crew::kHeldSlots; ++n) {
-      const int k = this->steps_to(crew, n, first);
-      slots[n] = k < model_.longest ? Value(stored(k, first)) : Value::zero();
-    }
-    CellRow<T> arrivals = chart.row(Rows::arrivals, first), ends = chart.row(Rows::ends, first);
-    SPARRING_NO_UNROLL
-    for (int step = first; step < end; ++step) {
-      if constexpr (!Shared) this->prefetch_durations(crew, item, step + 4);
-      Value terms[Crew::kHeldTerms], durations[Crew::kHeldSlots];
-      SPARRING_UNROLL
-      for (int n = 0; n < Crew::kHeldTerms; ++n)
-        terms[n] = this->exchange(step - 1).template load<Value>(crew.all(n * kTeam + crew.team.rank)) * transitions[n];
-      SPARRING_UNROLL
-      for (int n = 0; n < Crew::kHeldSlots; ++n)
-        durations[n] = this->template held_duration<Shared>(crew, item, step, this->steps_to(crew, n, step),
-                                                            at_most(model_.longest, steps - step));
-      const auto emission = emitted.template load<Value>(place);
-      const Total<Value> arrival = either<V>(step > 0, team_total(crew.team, terms), initial);
-      Value ended = Value::zero();
-      SPARRING_UNROLL
-      for (int n = 0; n < Crew::kHeldSlots; ++n) {
-        const bool ends_here = this->steps_to(crew, n, step) == 0;
-        const Value sum = extended(slots[n], sum_in(arrival) * durations[n], emission);
-        ended = either<V>(ends_here, sum, ended), slots[n] = either<V>(ends_here, Value::zero(), sum);
-      }
-      const Label closer{place.index, place.exists && crew.team.rank == (step & (kTeam - 1))};
-      this->exchange(step).store(closer, ended);
-      crew.meet();
-      ends.store(closer, ended), arrivals.store(closer, saved_form(arrival));
-      emitted.data += chart.row_size(), arrivals.data += chart.row_size(), ends.data += chart.row_size();
-    }
-    SPARRING_UNROLL
-    for (int n = 0; n < Crew::kHeldSlots; ++n) {
-      if (const int k = this->steps_to(crew, n, end); k < model_.longest) stored(k, end) = slots[n];
-    }
-    crew.meet();
-  }
-
-  template <bool Shared>
   SPARRING_INLINE void cross(const Crew& crew, int64_t item, CellRow<T> emitted, int first, int end, int steps) const {
     const Rows chart = model_.template chart<Value>(item);
     const int rank = crew.team.rank;
     CellRow<T> arrivals = chart.row(Rows::arrivals, first), ends = chart.row(Rows::ends, first);
     for (int step = first, head = first % model_.longest; step < end; ++step, head = this->slot_at(head, 1)) {
-      if constexpr (!Shared) this->prefetch_durations(crew, item, step + 4);
       const int open = at_most(model_.longest, steps - step);
       this->for_groups(crew, [&](int group, auto place) {
         const auto emission = emitted.template load<Value>(place);
@@ -204,6 +152,47 @@ class Forward : public Walk<Value, Crew> {
     }
   }
 
+  // The same in registers. A member has adjacent durations, and each step moves the slots down by one.
+  template <bool Shared>
+    requires(Crew::kHeldSlots > 0)
+  SPARRING_INLINE void cross(const Crew& crew, int64_t item, CellRow<T> emitted, int first, int end, int steps) const {
+    constexpr int kHeld = Crew::kHeldSlots;
+    const Rows chart = model_.template chart<Value>(item);
+    const int rank = crew.team.rank, shortest = rank * kHeld;
+    const Label place = crew.place(crew.index, model_.labels), leader{place.index, place.exists && rank == 0};
+    const auto initial = only_term(
+        first == 0 ? value_at<Value>(model_.scores.initial, model_.tangents.initial, 0, item, place) : Value::zero());
+    typename Base::template Held<Shared> held(*this, crew, item, first, steps);
+    Value slots[kHeld];
+    SPARRING_UNROLL
+    for (int n = 0; n < kHeld; ++n)
+      slots[n] = shortest + n < model_.longest ? Value(ring(crew.index)[shortest + n]) : Value::zero();
+    CellRow<T> arrivals = chart.row(Rows::arrivals, first), ends = chart.row(Rows::ends, first);
+    SPARRING_NO_UNROLL
+    for (int step = first; step < end; ++step) {
+      Value terms[Crew::kHeldTerms];
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldTerms; ++n)
+        terms[n] = this->exchange(step - 1).template load<Value>(crew.all(n * kTeam + rank)) * held.transitions[n];
+      const auto emission = emitted.template load<Value>(place);
+      held.advance(1);
+      const Total<Value> arrival = either<V>(step > 0, team_total(crew.team, terms), initial);
+      const Value ended = extended(slots[0], sum_in(arrival) * held.durations[0], emission);
+      this->exchange(step).store(leader, ended);
+      SPARRING_UNROLL
+      for (int n = 1; n < kHeld; ++n) slots[n - 1] = extended(slots[n], sum_in(arrival) * held.durations[n], emission);
+      slots[kHeld - 1] = either<V>(rank + 1 < kTeam, crew.from_next_member(ended), Value::zero());
+      ends.store(leader, ended), arrivals.store(leader, saved_form(arrival));
+      emitted.data += chart.row_size(), arrivals.data += chart.row_size(), ends.data += chart.row_size();
+      crew.meet();
+    }
+    SPARRING_UNROLL
+    for (int n = 0; n < kHeld; ++n) {
+      if (shortest + n < model_.longest) ring(crew.index)[shortest + n] = slots[n];
+    }
+    crew.meet();
+  }
+
   [[nodiscard]] SPARRING_INLINE Total<Value> arrive(const Crew& crew, int step, int group) const {
     Total<Value> total = no_terms<Value>();
     SPARRING_NO_UNROLL
@@ -220,6 +209,7 @@ class Forward : public Walk<Value, Crew> {
     return kTeam == 1 ? total : team_total(crew.team, total);
   }
 
+  const int chunk_;
   Aligned<Value>* const rings_;
   T *const tops_, *const stage_;
 };

@@ -44,16 +44,15 @@ struct Chart {
 
 struct Model : Pass {
   Parts scores{}, tangents{}, gradients{};
-  AnyMatrices charts{};   // [0, item, element], in the pass's precision
-  AnyMatrices outlets{};  // the same, for the way back: a row for each step, of the segments that end there
+  AnyMatrices charts{};     // [0, item, element], in the pass's precision
+  char* records = nullptr;  // for the way back, `record_pitch` bytes for each item
+  int64_t record_pitch = 0;
   int labels = 0;
   int longest = 0;  // the most steps that a segment can have
 
   [[nodiscard]] SPARRING_INLINE int64_t items() const { return scores.emissions.batch; }
   [[nodiscard]] SPARRING_INLINE bool shares_durations() const { return scores.durations.layers == 1; }
   [[nodiscard]] int64_t chart_size() const { return 1 + lengths.most * (1 + int64_t{3} * parts_of(kind) * labels); }
-
-  [[nodiscard]] int64_t outlets_size() const { return int64_t{lengths.most} * parts_of(kind) * labels; }
 
   template <class Value>
   [[nodiscard]] SPARRING_INLINE Chart<Value> chart(int64_t item) const {
@@ -62,6 +61,18 @@ struct Model : Pass {
   // Those of the segments from one step: [item, steps - 1, label].
   [[nodiscard]] SPARRING_INLINE AnyMatrices durations(const Parts& parts, int step) const {
     return parts.durations.layer(parts.durations && !shares_durations() ? step : 0);
+  }
+  // Those of one item's segments of k + 1 steps: [0, first step, label].
+  [[nodiscard]] SPARRING_INLINE AnyMatrices of_length(const Parts& parts, int64_t item, int k) const {
+    AnyMatrices line = parts.durations.block(item, k, 0, lengths.most, labels);
+    line.row_stride = parts.durations.layer_stride;
+    return line;
+  }
+  // Those of one item's segments that end at a step: [0, steps - 1, label].
+  [[nodiscard]] SPARRING_INLINE AnyMatrices ending_at(const Parts& parts, int64_t item, int step) const {
+    AnyMatrices line = durations(parts, step).block(item, 0, 0, longest, labels);
+    if (!shares_durations()) line.row_stride -= parts.durations.layer_stride;
+    return line;
   }
 };
 

@@ -175,7 +175,7 @@ void derivation_counts(const Context& context, const Segments& segments, const S
   checked.run(context, "derivation_counts", [&](const Call& call) {
     checked.clear_gradients(call);
     const auto cost = static_cast<double>(cuts.labels.rows * cuts.labels.columns);
-    kernels(call).run(call, {{1, checked.first.batch, checked.first.columns}, 1, cost}, body);
+    kernels(call).run(call, {{1, checked.first.batch, checked.first.columns}, checked.first.rows, cost}, body);
   });
 }
 

@@ -7,8 +7,8 @@
 //   kHeldTerms, kHeldSlots             if not 0, a team has one group, and a member holds this many in registers
 //   team, index, count, meet()         as in core/math/teams.h
 //   place(group, labels), all(index)   the group's labels, and one label in every lane
-//   kStages, stage(buffer, rows, n)    rows where they are quick to read: there after `await_stages`
-//   prefetch(matrices, ...)            a hint
+//   kStages, stage(buffer, rows, n)    the rows, where they are quick to read. The crew meets
+//   from_previous_member(x), from_next_member(x), prefetch(address)   for held slots
 #pragma once
 
 #include "core/segments/model.h"
@@ -60,8 +60,6 @@ class Walk {
   static constexpr int kParts = parts_of(Value::kKind), kTeam = Crew::kTeamSize;
   // How many terms, and how many slots, a member has in flight.
   static constexpr int kTerms = kParts == 3 ? 1 : 3, kSlots = kParts == 3 || kTeam == 1 ? 1 : kTeam < 32 ? 2 : 4;
-  // Held slots stay where they are, in a ring of this size.
-  static constexpr int kHeldRing = Crew::kHeldSlots * kTeam;
 
   SPARRING_INLINE static int groups_for(int labels) {
     return round_up(ceil_div(labels, Crew::kWidth), Crew::kGroupsInStep);
@@ -118,21 +116,68 @@ class Walk {
       return read_duration(item, step, k, place);
     }
   }
-  // How many steps from this one a member's held slot n ends.
-  SPARRING_INLINE static int steps_to(const Crew& crew, int n, int step) {
-    return (n * kTeam + crew.team.rank - step) & (kHeldRing - 1);
-  }
-  // Of a held slot. It is zero from `open` on.
+
+  // A member's transitions and durations in registers. `advance` gives those of its first step, and then of each next.
   template <bool Shared>
-  [[nodiscard]] SPARRING_INLINE Value held_duration(const Crew& crew, int64_t item, int step, int k, int open) const {
-    if constexpr (Shared) {
-      return k < open ? Value(durations_[crew.index * model_.longest + k]) : Value::zero();
-    } else {
-      return read_duration(item, step, k, Label{crew.index, k < open && crew.index < model_.labels});
+  class Held {
+   public:
+    SPARRING_INLINE Held(const Walk& walk, const Crew& crew, int64_t item, int step, int steps)
+        : model_(walk.model_),
+          item_(item),
+          label_(crew.index),
+          shortest_(crew.team.rank * Crew::kHeldSlots),
+          step_(step),
+          steps_(steps) {
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldTerms; ++n) transitions[n] = walk.transitions(label_)[n * kTeam + crew.team.rank];
+      SPARRING_UNROLL
+      for (int n = 0; n < Crew::kHeldSlots; ++n) {
+        if (!Shared) read(n, 0);
+        durations[n] = Shared && shortest_ + n < model_.longest
+                           ? Value(walk.durations_[label_ * model_.longest + shortest_ + n])
+                           : Value::zero();
+      }
     }
-  }
-  SPARRING_INLINE void prefetch_durations(const Crew& crew, int64_t item, int step) const {
-    if (step >= 0 && step < model_.lengths.most) crew.prefetch(model_.durations(model_.scores, step), item);
+
+    [[nodiscard]] SPARRING_INLINE bool is_open(int n, int step) const {
+      return label_ < model_.labels && shortest_ + n < model_.longest && step >= 0 && shortest_ + n < steps_ - step;
+    }
+    SPARRING_INLINE void advance(int direction) {
+      step_ += direction;
+      SPARRING_UNROLL
+      for (int n = 0; n < (Shared ? 0 : Crew::kHeldSlots); ++n)
+        durations[n] = Value::of(scores_[n], tangents_[n]), read(n, direction);
+    }
+
+    Value transitions[Crew::kHeldTerms], durations[Crew::kHeldSlots];
+
+   private:
+    SPARRING_INLINE void read(int n, int direction) {
+      constexpr int kStepsAhead = 6;
+      const Label place{label_, is_open(n, step_)};
+      const AnyMatrices line = model_.of_length(model_.scores, item_, shortest_ + n);
+      scores_[n] = place.read(line, 0, step_, -kInfinity<T>);
+      tangents_[n] = kParts == 3 && model_.tangents.durations
+                         ? place.read(model_.of_length(model_.tangents, item_, shortest_ + n), 0, step_, T{})
+                         : 0;
+      if (const int later = step_ + kStepsAhead * direction; sizeof(T) == 4 && is_open(n, later))
+        Crew::prefetch(&line.as<const T>()(0, later, label_));
+    }
+
+    const Model& model_;
+    const int64_t item_;
+    const int label_, shortest_;
+    int step_;
+    const int steps_;
+    T scores_[Crew::kHeldSlots], tangents_[Crew::kHeldSlots];
+  };
+
+  // How many steps' rows are staged at once: a power of two.
+  SPARRING_INLINE static int chunk_for(int64_t row_bytes) {
+    constexpr int64_t kStageBytes = 32 << 10;
+    int steps = 64;
+    while (Crew::kStages && steps > 4 && steps * row_bytes > kStageBytes) steps /= 2;
+    return steps;
   }
 
   [[nodiscard]] SPARRING_INLINE Total<Scalar> closing_total(const Crew& crew, int64_t item) const {

@@ -48,39 +48,47 @@ struct Thread {
   }
   static Broadcast all(int label) { return {label}; }
   static T first_lane(Vec<T> values) { return values[0]; }
-  static CellRow<T> stage(T* /*buffer*/, CellRow<T> rows, int /*count*/) { return rows; }
-  static void await_stages() {}
+  template <class Whole>
+  static Whole* stage(Whole* /*buffer*/, Whole* rows, int /*count*/) {
+    return rows;
+  }
   static void meet() {}
-  static void prefetch(const AnyMatrices& /*matrices*/, int64_t /*matrix*/) {}
 };
 
-template <class Walk>
-void run_walks(const Call& call, const Model& model, int64_t outlets_size) {
+// Calls prepare(model, item, step) for each step of an item, and then walks it.
+template <class Walk, class Prepare>
+void run_walks(const Call& call, const Model& model, int64_t record_bytes, const Prepare& prepare) {
   const double work = static_cast<double>(model.scores.emissions.count()) * (model.labels + model.longest + 16);
   const auto workers = static_cast<int>(at_most<int64_t>(threads_for(call, 4 * work), model.items()));
-  const auto memory = call.scratch<uint8_t>({1, workers, ArenaSize::of<Walk>(model)});
-  const auto outlets = call.scratch(model.precision(), {workers, 1, outlets_size});
+  const int64_t arena_bytes = ArenaSize::of<Walk>(model);
+  const auto memory = call.scratch<uint8_t>({1, workers, arena_bytes + round_up(record_bytes, 64)});
   parallel_tasks(call, model.items(), workers, [&](int64_t item, int worker) {
     const FlushSubnormals flush;
-    Model own = model;
-    own.outlets = outlets.block(worker, 0, 0, 1, outlets_size);
-    own.outlets.row_stride = 0;
     Arena arena{reinterpret_cast<char*>(&memory(0, worker, 0))};
-    for (int step = 0; step < model.lengths.most; ++step) Walk::prepare(own, Team{}, item, step);
+    Model own = model;
+    own.records = arena.next + arena_bytes;
+    for (int step = 0; step < model.lengths.most; ++step) prepare(own, item, step);
     Walk(own, arena).run({}, item);
   });
 }
 
 void forward(const Call& call, const Model& model) {
   call.note("forward");
-  with_types_of<VectorMath>(
-      model, [&]<class Value>(const Value&) { run_walks<Forward<Value, Thread<typename Value::T>>>(call, model, 0); });
+  with_types_of<VectorMath>(model, [&]<class Value>(const Value&) {
+    using Walk = Forward<Value, Thread<typename Value::T>>;
+    run_walks<Walk>(call, model, 0,
+                    [](const Model& own, int64_t item, int step) { Walk::prepare(own, Team{}, item, step); });
+  });
 }
 
 void backward(const Call& call, const Model& model) {
   call.note("backward");
   with_types_of<VectorMath, true>(model, [&]<class Value>(const Value&) {
-    run_walks<Backward<Value, Thread<typename Value::T>>>(call, model, model.outlets_size());
+    using Walk = Backward<Value, Thread<typename Value::T>>;
+    run_walks<Walk>(call, model, Walk::record_bytes(model), [](const Model& own, int64_t item, int step) {
+      for (int group = 0; group * kLanes<typename Value::T> < own.labels; ++group)
+        Walk::prepare(own, item, step, group);
+    });
   });
 }
 

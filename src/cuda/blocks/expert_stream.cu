@@ -2,7 +2,6 @@
 // there is no routing kernel: a block has a route, and goes on if that is the first of a few with one expert.
 #include "cuda/blocks/float8.cuh"
 #include "cuda/blocks/kernels.cuh"
-#include "cuda/ptx/hints.cuh"
 
 namespace sparring::cuda::blocks {
 namespace {
@@ -10,6 +9,8 @@ namespace {
 constexpr int kStreamWarps = 4;
 // A warp has 16 rows, and this many bytes of each in flight: a lane has a piece in each of kPieces runs of 64.
 constexpr int kPieces = 4, kBatchBytes = kPieces * 64;
+
+constexpr int blocks_at_once(bool is_float8) { return is_float8 ? 4 : 6; }
 
 struct StreamedProduct {
   Gate slots;
@@ -21,10 +22,8 @@ struct StreamedProduct {
   bool is_first;
   ExpertFormula formula;
   AnyMatrices before;
-  int split_bits;  // of the warps that share rows, each with a part of their length
-  int route_blocks;
-  int prefetching_blocks;
-  int ahead = 0;
+  int split_bits = 0;  // of the warps that share rows, each with a part of their length
+  int route_blocks = 0;
 
   [[nodiscard]] SPARRING_INLINE bool is_gated() const { return is_first && formula.gate != GateRows::none; }
 };
@@ -37,11 +36,6 @@ __device__ __forceinline__ void let_next_kernel_start() {
 __device__ __forceinline__ void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-__device__ __forceinline__ void prefetch_run([[maybe_unused]] const char* first, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 #endif
 }
 
@@ -114,7 +108,7 @@ __device__ __forceinline__ void finish(const StreamedProduct& job, int expert, i
 
 // The order of the terms within a batch is free, as long as x's is the same. So a lane's pieces are its fragments.
 template <class Element, bool IsFloat8>
-__global__ void __launch_bounds__(kStreamWarps* kWarp, IsFloat8 ? 4 : 6)
+__global__ void __launch_bounds__(kStreamWarps* kWarp, blocks_at_once(IsFloat8))
     stream_kernel(const __grid_constant__ StreamedProduct job) {
   __shared__ int all_members[kStreamWarps][kStreamedMembers];
   __shared__ float4 parts[kStreamWarps][kWarp];
@@ -143,7 +137,6 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, IsFloat8 ? 4 : 6)
     const int row = min(rows[half], static_cast<int>(weight.rows) - 1);
     lines[half] = static_cast<const char*>(weight.data) + weight.offset(expert, row, 0) * kSize;
     if (IsFloat8) scale_rows[half] = job.scales.of_row(expert, row);
-    if (blockIdx.x < job.prefetching_blocks && part == 0 && lane() % 4 == half) prefetch_run(lines[half], bytes);
   }
   const int member = all_members[warp][lane() / 4];
   const Element* const x =
@@ -162,8 +155,6 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, IsFloat8 ? 4 : 6)
 #pragma unroll
     for (int n = 0; n < kPieces && IsFloat8; ++n)
       scales[n / 2][n % 2] = job.scales.in_row(scale_rows[n % 2], min(first + n / 2 * kScaleBlock, bytes - 1));
-    if (const int later = first + job.ahead * step + lane() % 4 * 64; job.ahead > 0 && later < bytes)
-      prefetch(lines[0] + later), prefetch(lines[1] + later);
     if (!job.is_first && first < step) await_inputs();
     if (first + step >= bytes) let_next_kernel_start();
     constexpr int kWords = 8 / kSize;
@@ -173,30 +164,29 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, IsFloat8 ? 4 : 6)
       if (member >= 0 && own + n * 64 < bytes)
         inputs[n] = *reinterpret_cast<const Run<uint32_t, kWords>*>(x + (own + n * 64) / kSize);
     }
-    const auto multiply = [&]<bool TakesCare>() {
+    // Two pieces of float8 make up a block with one scale.
+    uint32_t unscaled[kPieces / 2][4] = {};
 #pragma unroll
-      for (int n = 0; n < kPieces; ++n) {
-        uint32_t pairs[2][kWords];
+    for (int n = 0; n < kPieces; ++n) {
+      uint32_t pairs[2][kWords];
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          if constexpr (IsFloat8) {
-            Float8Widener<Element>{scales[n / 2][half]}.template widen<TakesCare>(pieces[n][half], pairs[half]);
-          } else {
-            memcpy(pairs[half], &pieces[n][half], sizeof(uint4));
-          }
+      for (int half = 0; half < 2; ++half) {
+        if constexpr (IsFloat8) {
+          widen_exactly<Element>(pieces[n][half], pairs[half]);
+        } else {
+          memcpy(pairs[half], &pieces[n][half], sizeof(uint4));
         }
-#pragma unroll
-        for (int k = 0; k < kWords; k += 2)
-          mma<Element>(sums, {pairs[0][k], pairs[1][k], pairs[0][k + 1], pairs[1][k + 1]}, inputs[n].item[k],
-                       inputs[n].item[k + 1]);
       }
-    };
-    uint32_t needs_care = 0;
 #pragma unroll
-    for (int n = 0; n < 2 * kPieces && IsFloat8; ++n)
-      needs_care |= Float8Widener<Element>{scales[n / 4][n % 2]}.needs_care(pieces[n / 2][n % 2]);
-    IsFloat8&& __any_sync(kWholeWarp, needs_care) ? multiply.template operator()<true>()
-                                                  : multiply.template operator()<false>();
+      for (int k = 0; k < kWords; k += 2) {
+        mma<Element>(IsFloat8 ? unscaled[n / 2] : sums, {pairs[0][k], pairs[1][k], pairs[0][k + 1], pairs[1][k + 1]},
+                     inputs[n].item[k], inputs[n].item[k + 1]);
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < (IsFloat8 ? 2 * kPieces : 0); ++n)
+      sums[n % 4] = __float_as_uint(__uint_as_float(sums[n % 4]) +
+                                    __uint_as_float(unscaled[n / 4][n % 4]) * scales[n / 4][n % 4 / 2]);
   }
 
   parts[warp][lane()] = reinterpret_bits<float4>(uint4{sums[0], sums[1], sums[2], sums[3]});
@@ -210,14 +200,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, IsFloat8 ? 4 : 6)
   finish<Element>(job, expert, unit, rows, all_members[warp] + lane() % 4 * 2, totals);
 }
 
-int tuning(const char* name, int usual) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : usual;
-}
-
 void stream_product(const Call& call, const ExpertPass& pass, bool is_first, const AnyMatrices& out) {
-  // While the first product ends, the second asks for this much of its weights.
-  const int64_t kPrefetchBytes = int64_t{tuning("T_PRE", 24)} << 20;
   const Projection& projection = is_first ? pass.first : pass.second;
   const SlotGating& gating = pass.gating;
   StreamedProduct job{gating.slots,
@@ -228,19 +211,17 @@ void stream_product(const Call& call, const ExpertPass& pass, bool is_first, con
                       out,
                       is_first,
                       gating.formula,
-                      gating.before,
-                      0,
-                      0,
-                      0};
+                      gating.before};
   const int64_t tiles = ceil_div(out.columns, job.is_gated() ? 8 : 16);
   const int64_t bytes = projection.weight.columns * size_of(projection.weight.dtype),
                 batches = ceil_div(bytes, kBatchBytes);
-  while (2 << job.split_bits <= kStreamWarps && batches >= tuning(is_first ? "T_B1" : "T_B2", 4) << job.split_bits)
-    ++job.split_bits;
+  // Warps share rows as long as all fit on the GPU at once, or while each would have many batches.
+  const int64_t room =
+      int64_t{gpu(call).multiprocessors} * kStreamWarps * blocks_at_once(static_cast<bool>(projection.scales));
+  for (int split = 2; split <= at_most<int64_t>(kStreamWarps, batches); split *= 2) {
+    if (job.routes * tiles * split <= room || batches > 4 * split) ++job.split_bits;
+  }
   job.route_blocks = static_cast<int>(ceil_div(tiles << job.split_bits, kStreamWarps));
-  job.prefetching_blocks = static_cast<int>((is_first ? int64_t{tuning("T_PRE1", 0)} << 20 : kPrefetchBytes) /
-                                            (16 * bytes * (kStreamWarps >> job.split_bits)));
-  job.ahead = tuning("T_AHEAD", 0);
   const Grid grid = early(call, {int64_t{job.routes} * job.route_blocks, kStreamWarps * kWarp});
   with_half_type(out.dtype, [&]<class Element>(Element) {
     projection.scales ? launch<stream_kernel<Element, true>>(call, grid, job)

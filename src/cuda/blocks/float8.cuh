@@ -103,4 +103,25 @@ class Float8Widener {
   uint32_t high_, low_;
 };
 
+// The values of a piece, without a scale. Both half types hold them exactly.
+template <HalfType Element>
+__device__ __forceinline__ void widen_exactly(uint4 piece, uint32_t (&pairs)[8]) {
+#if __CUDA_ARCH__ >= 890
+  const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+        : "=r"(pairs[n])
+        : "h"(reinterpret_bits<Run<uint16_t, 2>>(words[n / 2]).item[n % 2]));
+    if constexpr (std::is_same_v<Element, BFloat16>) {
+      const auto pair = reinterpret_bits<Run<Float16, 2>>(pairs[n]);
+      pairs[n] = __byte_perm(__float_as_uint(static_cast<float>(pair.item[0])),
+                             __float_as_uint(static_cast<float>(pair.item[1])), 0x7632);
+    }
+  }
+#else
+  Float8Widener<Element>(1).template widen<true>(piece, pairs);
+#endif
+}
+
 }  // namespace sparring::cuda::blocks

@@ -106,6 +106,9 @@ struct Float8Job : QueuedJob<Element, Shape, WarpgroupMma, GroupTile, 1, 12, Sha
                                       scales.of_row(tile.group, min(top + 8, rows - 1))};
     const uint32_t order = 0x10 + 0x22 * (lane() % 4);
     float next[] = {scales.in_row(scale_rows[0], 0), scales.in_row(scale_rows[1], 0)};
+    uint32_t fragments[2][2][4];
+    unsigned earlier_stage = 0;
+    pin(sums);
 #pragma unroll 1
     for (int first = 0; first < depth; first += kStepDepth) {
       ring.await_full();
@@ -113,25 +116,31 @@ struct Float8Job : QueuedJob<Element, Shape, WarpgroupMma, GroupTile, 1, 12, Sha
       const float own[] = {next[0], next[1]};
       if (const int later = first + kStepDepth; later % kScaleBlock == 0 && later < depth)
         next[0] = scales.in_row(scale_rows[0], later), next[1] = scales.in_row(scale_rows[1], later);
-      uint4 pieces[kStepDepth / 16][2];
+      // The tensor cores work on each half of a step while the next is widened.
 #pragma unroll
-      for (int n = 0; n < kStepDepth / 8; ++n) {
-        const unsigned offset = Weights::offset(16 * warp + lane() / 4, n / 2 * 16) + n % 2 * 8 * kStepDepth;
-        pieces[n / 2][n % 2] = shared_at<uint4>(ring.data() + Shape::Panel::kBytes + offset);
-      }
-      // The tensor cores work on each 16 terms while the next are widened.
+      for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int n = 0; n < kStepDepth / 16; ++n) {
-        const auto& [upper, lower] = pieces[n];
-        uint32_t fragment[] = {widened(upper.x, upper.y, order, own[0]), widened(lower.x, lower.y, order, own[1]),
-                               widened(upper.z, upper.w, order, own[0]), widened(lower.z, lower.w, order, own[1])};
-        n == 0 ? begin_wgmma(sums, fragment) : begin_wgmma(fragment);
-        Wgmma<Members>::template held<Element, false>(sums, fragment,
-                                                      wgmma_operand(ring.data(), 32 * n, kPanelBytes, 8 * kPanelBytes));
+        for (int n = 0; n < 4; ++n) {
+          const unsigned offset =
+              Weights::offset(16 * warp + lane() / 4, (2 * half + n / 2) * 16) + n % 2 * 8 * kStepDepth;
+          const auto piece = shared_at<uint4>(ring.data() + Shape::Panel::kBytes + offset);
+          fragments[half][n / 2][n % 2] = widened(piece.x, piece.y, order, own[n % 2]);
+          fragments[half][n / 2][n % 2 + 2] = widened(piece.z, piece.w, order, own[n % 2]);
+        }
+        begin_wgmma(fragments[half]);
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+          Wgmma<Members>::template held<Element, false>(
+              sums, fragments[half][n], wgmma_operand(ring.data(), 64 * half + 32 * n, kPanelBytes, 8 * kPanelBytes));
+        }
+        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (half == 0 && first > 0) arrive(earlier_stage);
       }
-      end_wgmma(sums);
-      ring.mark_empty();
+      earlier_stage = ring.empty_barrier();
+      ring.advance();
     }
+    end_wgmma(sums);
+    arrive(earlier_stage);
   }
 
   // A group's sums pass through shared memory as [member, 64 outputs], a chunk of members at a time.
@@ -201,7 +210,7 @@ bool multiply_float8_experts(const Call& call, const ExpertPass& pass, const Any
           !is_second && gating.formula.gate == GateRows::first ? static_cast<int>(weight.rows / 2) : 0,
           (is_second ? gating.hidden : pass.in).as<const Element>(),
           routing.members,
-          {routing.tiles.bands, routing.tiles.counters, kFloat8Tile, across, is_second},
+          {routing.tiles.bands, routing.tiles.counters, kFloat8Tile, across, is_second, kChunk},
           {gating.formula, gating.before, is_second ? rows : gating.hidden},
           bias};
       launch_job(call, job, routing.most_tiles / routing.tiles.across * across);

@@ -40,6 +40,8 @@ struct TileList {
   TileSize size;
   unsigned across;
   bool is_second = false;
+  // A band's members are shared out evenly in multiples of this, if it is not 0.
+  int even_step = 0;
 
   [[nodiscard]] __device__ __forceinline__ unsigned count() const { return counters[0] * across; }
   [[nodiscard]] __device__ __forceinline__ int* taken() const { return counters + (is_second ? 2 : 1); }
@@ -49,8 +51,9 @@ struct TileList {
     const Band band = bands[item / across];
     const unsigned within = item - band.first_tile * across;
     const unsigned height = ceil_div(band.count, size.members);
-    const int first = within % height * size.members;
-    return {band.group, band.begin + first, min(size.members, band.count - first),
+    const int members = even_step == 0 ? size.members : round_up(ceil_div<unsigned>(band.count, height), even_step);
+    const int first = within % height * members;
+    return {band.group, band.begin + first, min(members, band.count - first),
             static_cast<int>(within / height) * size.columns};
   }
 };

@@ -27,21 +27,31 @@ struct LabelCrew {
   __device__ static T first_lane(T value) {
     return value;
   }
-  template <class T>
-  __device__ static CellRow<T> stage(T* buffer, CellRow<T> rows, int size) {
-    for (int n = threadIdx.x; InShared && n < size; n += blockDim.x) copy_async(buffer + n, rows.data + n);
-    return {InShared ? buffer : rows.data, rows.part_stride};
-  }
-  __device__ static void await_stages() {
+  template <class Whole>
+  __device__ static Whole* stage(Whole* buffer, Whole* rows, int count) {
+    using Piece = std::conditional_t<alignof(Whole) == 16, uint4, Whole>;
+    for (int n = threadIdx.x; InShared && n < count * static_cast<int>(sizeof(Whole) / sizeof(Piece)); n += blockDim.x)
+      copy_async(reinterpret_cast<Piece*>(buffer) + n, reinterpret_cast<const Piece*>(rows) + n);
     if constexpr (InShared) await_all_copies();
     meet();
+    return InShared ? buffer : rows;
   }
   __device__ static void meet() { __syncthreads(); }
-  __device__ static void prefetch(const AnyMatrices& matrices, int64_t matrix) {
-    if (matrices.column_stride != 1 || matrices.row_stride != matrices.columns) return;
-    const auto* const first = static_cast<const char*>(matrices.block(matrix, 0, 0, 1, 1).data);
-    const int64_t bytes = matrices.rows * matrices.columns * size_of(matrices.dtype);
-    for (int64_t offset = threadIdx.x * 32; offset < bytes; offset += blockDim.x * 32) cuda::prefetch(first + offset);
+  __device__ static void prefetch(const void* address) { cuda::prefetch(address); }
+  template <class Whole>
+  __device__ static Whole from_previous_member(const Whole& whole) {
+    return each_word(whole, [](unsigned word) { return __shfl_up_sync(kWholeWarp, word, 1); });
+  }
+  template <class Whole>
+  __device__ static Whole from_next_member(const Whole& whole) {
+    return each_word(whole, [](unsigned word) { return __shfl_down_sync(kWholeWarp, word, 1); });
+  }
+  template <class Whole, class Move>
+  __device__ static Whole each_word(const Whole& whole, const Move& move) {
+    auto words = reinterpret_bits<PartsOf<Whole, unsigned>>(whole);
+#pragma unroll
+    for (unsigned& word : words.part) word = move(word);
+    return reinterpret_bits<Whole>(words);
   }
 };
 
@@ -49,20 +59,9 @@ template <class Crew>
 inline constexpr int kMostWalkThreads =
     Crew::kHeldTerms > 0 ? Crew::kHeldTerms * Crew::kTeamSize * Crew::kTeamSize : 512;
 
-template <class Walk>
-__global__ void __launch_bounds__(kThreads)
-    prepare_kernel(const __grid_constant__ segments::Model model, const Numbering steps, int size_bits) {
-  await_earlier_kernels();
-  if (const int64_t number = global_thread() >> size_bits; number < steps.count()) {
-    const Position at = steps[number];
-    Walk::prepare(model, Team::apart(1 << size_bits), at.row, static_cast<int>(at.column));
-  }
-}
-
 template <class Walk, class Crew>
 __global__ void __launch_bounds__(kMostWalkThreads<Crew>, 1)
     walk_kernel(const __grid_constant__ segments::Model model, char* memory, int64_t bytes) {
-  await_earlier_kernels();
   segments::Arena arena{Crew::kStages ? dynamic_shared<char>() : memory + blockIdx.x * bytes};
   Walk(model, arena).run(Crew::of_block(), blockIdx.x);
 }
@@ -80,7 +79,8 @@ bool launch_walk(const Call& call, const segments::Model& model) {
   call.note(
       Crew::kStages ? Crew::kHeldSlots > 0 ? "walk in registers" : "walk in shared memory" : "walk in global memory",
       {Crew::kTeamSize});
-  launch<walk_kernel<Walk, Crew>>(call, early(call, grid), model, static_cast<char*>(memory.get()), bytes);
+  // An early start would crowd the blocks onto the first multiprocessors that come free.
+  launch<walk_kernel<Walk, Crew>>(call, grid, model, static_cast<char*>(memory.get()), bytes);
   return true;
 }
 
@@ -97,15 +97,7 @@ void walk_segments(const Call& call, const segments::Model& model) {
   using Narrow = LabelCrew<8, true>;
   using Wide = LabelCrew<kWarp, true>;
   using Roomy = LabelCrew<kWarp, false>;
-  if (const Numbering steps({1, model.items(), model.lengths.most}); steps.count() > 0) {
-    const int size_bits = std::bit_width<unsigned>(std::clamp(model.labels, 1, kWarp) - 1);
-    launch<prepare_kernel<Walk<Value, Narrow>>>(call, early(call, {ceil_div(steps.count() << size_bits, kThreads)}),
-                                                model, steps, size_bits);
-  }
   if constexpr (sizeof(typename Value::T) == 4) {
-    if (std::getenv("T_G16") && launch_held<Walk, Value, 16, 2, 1>(call, model)) return;
-    if (std::getenv("T_G32") && launch_held<Walk, Value, 32, 1, 1>(call, model)) return;
-    if (std::getenv("T_G4") && launch_held<Walk, Value, 4, 6, 4>(call, model)) return;
     if (launch_held<Walk, Value, 8, 3, 2>(call, model)) return;
   }
   if (launch_held<Walk, Value, 8, 4, 4>(call, model)) return;

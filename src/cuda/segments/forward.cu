@@ -1,6 +1,27 @@
 #include "core/segments/forward.h"
+
 #include "cuda/segments/crews.cuh"
 
-void sparring::cuda::walk_forward(const Call& call, const segments::Model& model) {
-  with_types_of<ScalarMath>(model, [&]<class Value>(Value) { walk_segments<segments::Forward, Value>(call, model); });
+namespace sparring::cuda {
+namespace {
+
+template <class Value>
+struct Prepare {
+  segments::Model model;
+
+  __device__ void operator()(const Team& team, int64_t /*matrix*/, int64_t item, int64_t step) const {
+    segments::Forward<Value, LabelCrew<kWarp, false>>::prepare(model, team, item, static_cast<int>(step));
+  }
+};
+
+}  // namespace
+
+void walk_forward(const Call& call, const segments::Model& model) {
+  with_types_of<ScalarMath>(model, [&]<class Value>(Value) {
+    if (model.lengths.most > 0)
+      Bodies::run(call, {{1, model.items(), model.lengths.most}, 2 * model.labels}, Prepare<Value>{model});
+    walk_segments<segments::Forward, Value>(call, model);
+  });
 }
+
+}  // namespace sparring::cuda
