@@ -15,12 +15,22 @@ from sparring._bench.report import format_time, write_plot
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+# A benchmark's label: the job that it stands for, the call, and its size in words.
 HEADLINE = {
-    "log 1x4096x4096x4096": "log product, float32, 4096 × 4096 × 4096",  # noqa: RUF001
-    "max_plus 1x4096x4096x4096": "max-plus product of the same size",
-    "chain_train 32x512x20": "log partition and gradients: 32 sequences, 512 steps, 20 tags",
-    "sparse24 16x4096x14336": "2:4 layer, bfloat16, 16 tokens, 4096 to 14336",
-    "experts 8192x2048x1536x128x8": "128 experts, top 8, 8,192 tokens, 2048 to 1536",
+    "crf_train_host_time 32x128x20": ("Train a CRF tagger", "nn.CRF", "32 sentences, 128 words, 20 tags, eager"),
+    "viterbi 32x512x128": ("Decode an HMM", "chain.viterbi", "32 sequences, 512 steps, 128 states"),
+    "ctc_train 32x500x1024x100": ("Train with CTC", "align.ctc_loss", "32 utterances, 500 frames, 1,024 classes"),
+    "rnnt_train 16x250x1024x60": ("Train a transducer", "align.rnnt_loss", "16 utterances, 250 frames, 60 labels"),
+    "forced_align 32x1500x32x250": ("Align transcripts", "align.forced_align", "32 utterances, 1,500 frames"),
+    "soft_dtw_train 32x256x256": ("Train with soft-DTW", "align.soft_dtw", "32 pairs of 256 steps"),
+    "segments_train 32x512x20x16": ("Train a semi-Markov CRF", "segments.log_partition", "32 sequences, 512 steps"),
+    "spans_train 64x64": ("Train a constituency parser", "spans.log_partition", "64 sentences, 64 words"),
+    "arcs_train 64x64": ("Train a dependency parser", "arcs.log_partition", "64 sentences, 64 words"),
+    "closure 1x4096": ("Find all shortest paths", "closure", "4,096 nodes"),
+    "log 1x4096x4096x4096": ("Multiply in log space", "matmul", "sides of 4,096"),
+    "sparse24 16x4096x14336": ("Serve a 2:4 pruned layer", "sparse_linear", "16 tokens, 4,096 to 14,336"),
+    "moe 8192x2048x768x128x8": ("Run a mixture of experts", "experts", "8,192 tokens, top 8 of 128"),
+    "moe_train 8192x2048x768x128x8": ("Train it", "experts", "the same"),
 }
 PLOTTED = r"sparse24(_int8)? .*|(chain|viterbi)\w* 32x512x(20|128)"
 
@@ -42,12 +52,22 @@ def _markdown(rows: list[list[str]], alignment: str) -> str:
     return "\n".join([heading, alignment, *body])
 
 
+def _headline(results: list[Result]) -> str:
+    by_label = {f"{result.case} {result.shape}": result for result in results}
+    rows = [["job", "call", "size", "speed-up", "over"]]
+    for label, (job, call, size) in HEADLINE.items():
+        ours, peer = by_label[label].microseconds, by_label[label].best_peer
+        if ours is None or peer is None:
+            raise ValueError(f"{label}: expected a time for Sparring and for a peer")
+        ratio = by_label[label].peers[peer] / ours
+        rows.append([job, f"`{call}`", size, f"{ratio:,.{1 if ratio < 10 else 0}f}×", peer])  # noqa: RUF001
+    return _markdown(rows, "|---|---|---|--:|---|")
+
+
 def table(name: str, what: list[str]) -> str:
     results = load(name)[1]
     if what == ["headline"]:
-        by_label = {f"{result.case} {result.shape}": result for result in results}
-        rows = [[text, *_times(by_label[label])] for label, text in HEADLINE.items()]
-        return _markdown([["µs on an H100", "Sparring", "fastest PyTorch way", "which"], *rows], "|---|--:|--:|---|")
+        return _headline(results)
     rows = [["case", "shape", "Sparring", "fastest peer", "which", "for scale"]]
     for family in what:
         for result in (result for result in results if result.family == family):

@@ -92,13 +92,14 @@ def _transcripts(case: Case) -> tuple[Tensor, Tensor, Tensor]:
 
 def _make_ctc(case: Case) -> Workload:
     items, frames, classes, labels = case.shape
-    targets, *lengths = _transcripts(case)
+    transcripts = _transcripts(case)
+    targets = transcripts[0]
 
     def theirs(logits: Tensor) -> Tensor:
         log_probs = logits.log_softmax(-1, torch.promote_types(logits.dtype, torch.float32))
         return torch.nn.functional.ctc_loss(log_probs, targets, (frames,) * items, (labels,) * items)  # type: ignore[arg-type]
 
-    ours = partial(_trained, lambda logits: align.ctc_loss(logits, targets, *lengths, fused_log_softmax=True))
+    ours = partial(_trained, lambda logits: align.ctc_loss(logits, *transcripts, fused_log_softmax=True))
     peer = partial(_trained, theirs)
     return _workload(
         ours, peer, torch.randn(frames, items, classes).to(_dtype(case)), {"log_softmax and PyTorch's": peer}
@@ -125,8 +126,9 @@ def _make_forced(case: Case) -> Workload:
 
 def _make_transducer(case: Case) -> Workload:
     items, frames, classes, labels = case.shape
-    rest, audio = [own.int() for own in _transcripts(case)], _torchaudio()
-    loop = partial(_trained, lambda logits: bench_loops.transducer(logits, rest[0].long()))
+    targets, logit_lengths, target_lengths = _transcripts(case)
+    rest, audio = (targets.int(), logit_lengths.int(), target_lengths.int()), _torchaudio()
+    loop = partial(_trained, lambda logits: bench_loops.transducer(logits, targets))
     peers = {"loop": loop} if "bf16" not in case.name else {}
     if audio and peers:
         peers["torchaudio"] = partial(_trained, lambda logits: audio.rnnt_loss(logits, *rest))

@@ -39,7 +39,7 @@ class Grid(Structure):
     @classmethod
     def of(cls, *arguments: Any) -> Self:
         scores, *moves = arguments[:4]
-        fields = (scores, *_expanded(moves, scores.shape), *arguments[4:])
+        fields: tuple[Any, ...] = (scores, *_expanded(moves, scores.shape), *arguments[4:])
         return cls(*fields)
 
     def dense_scores(self) -> list[Any]:
@@ -80,7 +80,7 @@ class Local(Structure):
     @classmethod
     def of(cls, *arguments: Any) -> Self:
         similarity, *gaps = arguments[:3]
-        fields = (similarity, *_expanded(gaps, similarity.shape[:1]), *arguments[3:])
+        fields: tuple[Any, ...] = (similarity, *_expanded(gaps, similarity.shape[:1]), *arguments[3:])
         return cls(*fields)
 
     def is_piecewise_linear(self) -> bool:

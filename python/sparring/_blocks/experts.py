@@ -134,7 +134,7 @@ def _experts(*arguments: Any) -> Tensor:
         x, index, weights = (
             None if own is None else own.reshape(prod(leading), own.shape[-1]) for own in (x, index, weights)
         )
-    layer = (
+    layer: tuple[Any, ...] = (
         x,
         up,
         down,

@@ -113,7 +113,7 @@ void multiply_float8_hopper(const Call& call, const BlockProduct& problem, const
 bool multiply_gated_hopper(const Call& call, const BlockProduct& problem, const Routed& routed,
                            const SlotGating& gating);
 
-// The same for both products with float8 weights. The second writes `rows`.
+// Both products of a forward pass with float8 weights; the second writes `rows`. Returns false as the above does.
 bool multiply_float8_experts(const Call& call, const ExpertPass& pass, const AnyMatrices& rows);
 
 // `rows`, or a copy with whole pieces and with zeros beyond its last column.
