@@ -1,5 +1,6 @@
 """transformers' expert layers as `sparring.experts`, or where their formula is another as two block-sparse layers."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,10 +12,19 @@ from sparring._blocks.functions import block_sparse_linear
 from sparring._integrations.formulas import formula_of
 
 
+@cache
 def install() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(_find_formula_early)
     moe.ALL_EXPERTS_FUNCTIONS.register("sparring", run_experts)
     if hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"):  # the first releases of transformers 5 lack it
         finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register("sparring", run_experts)
+
+
+def _find_formula_early(_parent: Any, _name: str, layer: Any) -> None:
+    """Runs as a layer joins its model, so that a model which is compiled before its first call has its formulas."""
+    is_ours = getattr(getattr(layer, "config", None), "_experts_implementation", None) == "sparring"
+    if is_ours and hasattr(layer, "is_transposed") and isinstance(getattr(layer, "down_proj", None), Tensor):
+        formula_of(layer)
 
 
 def _projection(layer: Any, name: str, dtype: torch.dtype, takes_float8: bool) -> tuple[Tensor, Any, Any]:
@@ -48,7 +58,7 @@ def _for_each(step: int, scales: Tensor, blocks: list[int], sizes: torch.Size) -
 
 def run_experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     has_gate, has_norm = getattr(self, "has_gate", True), getattr(self, "has_post_expert_norm", False)
-    formula = None if has_norm else formula_of(self, int(self.down_proj.shape[1 if self.is_transposed else 2]))
+    formula = None if has_norm else formula_of(self)
     (up, up_bias, up_scale), (down, down_bias, down_scale) = (
         _projection(self, name, hidden_states.dtype, formula is not None)
         for name in ("gate_up_proj" if has_gate else "up_proj", "down_proj")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from math import isfinite
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -26,28 +25,38 @@ _LAYOUTS: dict[str, Gated] = {
     "interleaved": lambda g, u: torch.stack([g, u], -1).flatten(-2),
 }
 _SMALL, _LARGE = 2.0**-12, 2.0**40
-_found: WeakKeyDictionary[Any, tuple[list[Any], Formula | None]] = WeakKeyDictionary()
 
 
-@torch.compiler.assume_constant_result
-def formula_of(experts: Any, inner: int) -> Formula | None:
-    """None if `sparring.experts` has no such formula. It is found again once a number or the activation changes."""
-    state = [own for own in vars(experts).values() if type(own) in (float, int) or callable(own)]
-    state.append(getattr(experts, "act_fn", None))
-    known = _found.get(experts)
-    if known is None or known[0] != list(map(_identity, state)):
+def formula_of(experts: Any) -> Formula | None:
+    """None if `sparring.experts` has no such formula. It is found again once a number or the activation changes.
+
+    Dynamo cannot search, so there a formula that is not yet known is None too. What is known lies on the layer as plain
+    values, on which Dynamo guards: layers that are alike share one compilation, and others never do.
+    """
+    known: tuple[Any, Any, Any, Formula | None] = getattr(experts, "_sparring_formula", ((), None, None, None))
+    numbers, activation, callables, formula = known
+    if torch.compiler.is_dynamo_compiling():
+        is_known = activation == type(getattr(experts, "act_fn", None)).__name__
+        return formula if is_known and all(getattr(experts, name) == own for name, own in numbers) else None
+
+    state = _state(experts)
+    if state != (numbers, activation, callables):
         # A new thread is free of the caller's default device, autocast, transforms and tracing.
         with ThreadPoolExecutor(1) as pool:
-            known = _found[experts] = list(map(_identity, state)), pool.submit(_search, experts, inner).result()
-    return known[1]
+            formula = pool.submit(_search, experts).result()
+        experts._sparring_formula = (*state, formula)
+    return formula
 
 
-def _identity(value: Any) -> Any:
-    """A bound method would keep its layer alive."""
-    return id(value) if callable(value) else value
+def _state(experts: Any) -> tuple[Any, ...]:
+    """Callables count by their identities, as a bound method would keep its layer alive."""
+    act_fn, attributes = getattr(experts, "act_fn", None), vars(experts)
+    numbers = tuple((name, own) for name, own in attributes.items() if type(own) in (float, int))
+    return numbers, type(act_fn).__name__, (id(act_fn), *(id(own) for own in attributes.values() if callable(own)))
 
 
-def _search(experts: Any, inner: int) -> Formula | None:
+def _search(experts: Any) -> Formula | None:
+    inner = experts.down_proj.shape[1 if experts.is_transposed else 2]
     tensors = [*experts.named_parameters(), *experts.named_buffers()] if isinstance(experts, torch.nn.Module) else []
     if inner == 0 or any("_proj" not in name for name, _ in tensors):
         return None  # the formula may have tensors of its own

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from Bio.Align import PairwiseAligner, substitution_matrices
 from torch.autograd import grad
 from torch.func import jvp
 from torch.utils._python_dispatch import TorchDispatchMode
-from tslearn.metrics import SoftDTW, dtw_path_from_metric
 
 from alignments import assert_near
 from reference import assert_same
@@ -67,27 +65,29 @@ def test_the_transducer_is_torchaudios(device, torchaudio):
 
 
 def test_dtw_is_tslearns():
+    metrics = pytest.importorskip("tslearn.metrics")
     cost = torch.rand(1, 45, 38, dtype=torch.float64, requires_grad=True)
-    theirs = SoftDTW(cost[0].detach().numpy(), gamma=0.1)
+    theirs = metrics.SoftDTW(cost[0].detach().numpy(), gamma=0.1)
     got = align.soft_dtw(cost, 0.1)
     assert got.item() == pytest.approx(theirs.compute(), abs=1e-10)
     assert_near(grad(got, cost)[0][0], torch.from_numpy(theirs.grad()))
     options = {"metric": "precomputed", "global_constraint": "sakoe_chiba", "sakoe_chiba_radius": 2}
-    path, distance = dtw_path_from_metric(cost[0].detach().numpy(), **options)
+    path, distance = metrics.dtw_path_from_metric(cost[0].detach().numpy(), **options)
     best, cells = align.viterbi(-cost, band=2)
     assert -best.item() == pytest.approx(distance)
     assert list(map(tuple, cells[0].nonzero().tolist())) == path
 
 
 def test_local_and_global_scores_are_biopythons():
-    matrix = substitution_matrices.load("BLOSUM62")
+    bio = pytest.importorskip("Bio.Align")
+    matrix = bio.substitution_matrices.load("BLOSUM62")
     first, second = np.random.default_rng(0).integers(20, size=(2, 150))
     second = np.concatenate([second[:20], first[10:50], second[20:27], first[50:90], first[99:130]])
     similarity = np.array(matrix)[first][:, second][None]
     texts = ["".join(matrix.alphabet[letter] for letter in side) for side in (first, second)]
-    aligner = PairwiseAligner(mode="local", substitution_matrix=matrix, open_gap_score=-11, extend_gap_score=-1)
+    aligner = bio.PairwiseAligner(mode="local", substitution_matrix=matrix, open_gap_score=-11, extend_gap_score=-1)
     assert align.smith_waterman(similarity, -11, -1, temperature=0).tolist() == [aligner.score(*texts)]
-    aligner = PairwiseAligner(mode="global", substitution_matrix=matrix, gap_score=-4)
+    aligner = bio.PairwiseAligner(mode="global", substitution_matrix=matrix, gap_score=-4)
     pairs = np.pad(similarity, ((0, 0), (1, 0), (1, 0)))
     assert align.viterbi(0 * pairs, down=-4, right=-4, diagonal=pairs)[0].tolist() == [aligner.score(*texts)]
 

@@ -89,7 +89,29 @@ def test_a_layer_that_has_not_run_yet_compiles_and_exports(device):
         torch.testing.assert_close(function(*inputs), layer(*inputs))
 
 
+def test_compiled_layers_share_a_graph_while_their_formulas_agree(device):
+    register_transformers()
+    torch.compiler.reset()
+    first, second = (layer.mlp.experts for layer in small_model("GptOss", "sparring").model.layers)
+    inputs, graphs = (torch.randn(5, 32), torch.randint(4, (5, 2)), torch.rand(5, 2)), []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    call = torch.compile(lambda layer: layer(*inputs), fullgraph=True, backend=backend, dynamic=False)
+    for layer in (first, second):
+        torch.testing.assert_close(call(layer), layer(*inputs))
+    assert len(graphs) == 1
+    second.limit = 0.5
+    for _ in range(2):  # before and after an eager call has found the new formula
+        torch.testing.assert_close(call(second), second(*inputs))
+    assert ["sigmoid" in code for code in graphs] == [False, True, False]  # the layer's own gate
+
+
 class Gated:
+    is_transposed, down_proj = False, torch.empty(1, 1, 3)
+
     def __init__(self, gate):
         self._apply_gate = gate
 
@@ -116,14 +138,14 @@ class Gated:
     ],
 )
 def test_formulas_are_found_by_behaviour(gate, want):
-    formula = formula_of(Gated(gate), 3)
+    formula = formula_of(Gated(gate))
     assert (formula and tuple(value for _, value in formula)) == want
 
 
 def test_a_changed_limit_is_noticed():
     layer = small_model("GptOss", "eager").model.layers[0].mlp.experts
     for layer.limit in (7.0, 0.5):
-        assert dict(formula_of(layer, 20))["limit"] == layer.limit
+        assert dict(formula_of(layer))["limit"] == layer.limit
 
 
 @pytest.mark.parametrize("blocks", [(128, 128), (256, 128), (32, 64), None])

@@ -169,7 +169,7 @@ def test_alignment_as_a_command(tmp_path, monkeypatch, capsys):
 
 
 def test_ctc_reads_digits(tmp_path, monkeypatch, capsys):
-    output = run(ctc_digits, monkeypatch, capsys, "--steps", 300, "--plot", tmp_path / "picture.png")
+    output = run(ctc_digits, monkeypatch, capsys, "--steps", 600, "--plot", tmp_path / "picture.png")
     assert float(output.split("fault: ")[1].split("%")[0]) > 50
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 

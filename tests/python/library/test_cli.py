@@ -54,7 +54,7 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        (["nonsense"], "expected one of blocks"),
+        (["nonsense"], "expected one of align, blocks"),
         (["--device", "tpu"], "expected cpu"),
         (["--json", "no/x"], "folder"),
     ],
