@@ -8,7 +8,8 @@ namespace {
 
 using namespace trees;
 
-// All widths of this many starts are done before any of the next, so that what they read stays in the cache.
+// All widths of this many starts are done before any of the next, so that what they read stays in the cache. They take
+// each term together, because in a long sentence the next term lies on another page.
 constexpr int kStrip = 64;
 
 // A whole vector, whose lanes beyond the cells of one width hold anything.
@@ -25,21 +26,29 @@ struct Overrun {
   }
 };
 
-// The cells of a rule's terms, from the narrowest left one on.
+// The cells of one term of a strip's first cell. Those of its other cells follow them.
+struct Term {
+  int64_t left, right;
+};
+
+// A rule's terms, from the narrowest left cell on.
 struct Splits {
-  Overrun left, right;
-  int64_t left_step, right_step;
+  int64_t left, right, left_step, right_step;
   int count;
 
   template <class T>
   Splits(const Chart<T>& chart, const Rule& rule, int i, int width)
-      : left{chart.index(i, i + rule.narrowest())},
-        right{chart.index(i + 1, i + width)},
+      : left(chart.index(i, i + rule.narrowest())),
+        right(chart.index(i + 1, i + width)),
         left_step(chart.positions - rule.narrowest()),
         right_step(chart.positions - width + 1),
         count(width - rule.narrowest()) {}
 
-  void advance() { left.index += left_step--, right.index -= right_step++, --count; }
+  Term take() {
+    const Term term{left, right};
+    left += left_step--, right -= right_step++, --count;
+    return term;
+  }
 };
 
 template <class Grammar, class Value>
@@ -47,7 +56,7 @@ class Item {
   using T = typename Value::T;
   using V = typename Value::V;
   using Flow = typename Value::Linear;
-  static constexpr int kParts = parts_of(Value::kKind);
+  static constexpr int kParts = parts_of(Value::kKind), kVectors = kStrip / kLanes<T>;
 
  public:
   Item(const Parse& parse, int64_t item) : parse_(parse), item_(item), chart_(parse.chart<T>(item)) {}
@@ -56,8 +65,7 @@ class Item {
     const int positions = chart_.positions;
     if (positions == 0) return parse_.report_no_parts(item_);
     for (int first = (positions - 1) / kStrip * kStrip; first >= 0; first -= kStrip) {
-      for (int width = 0; first + width < positions; ++width)
-        across(first, width, [&](int i, Lanes place) { fill(i, width, place); });
+      for (int width = 0; first + width < positions; ++width) fill(first, width);
     }
     const auto top = top_of<Grammar, Value>(chart_);
     parse_.report(item_, top.log(), mean_of(top));
@@ -72,24 +80,23 @@ class Item {
     std::fill_n(memory, cells_for(positions) * Grammar::kSymbols * (kParts - 1) + kSlack, T{});
     flows.template entry<kParts - 1>(Grammar::kTop).data[flows.index(0, positions - 1)] = 1;
     for (int first = 0; first < positions; first += kStrip) {
-      for (int width = positions - 1 - first; width >= 0; --width)
-        across(first, width, [&](int i, Lanes place) { drain(i, width, place, flows, static_cast<T>(factor)); });
+      for (int width = positions - 1 - first; width >= 0; --width) drain(first, width, flows, static_cast<T>(factor));
     }
   }
 
  private:
-  template <class Visit>
-  void across(int first, int width, const Visit& visit) const {
-    const int end = at_most(first + kStrip, chart_.positions - width);
-    for (int i = first; i < end; i += kLanes<T>) visit(i, Lanes{chart_.index(i, i + width), lanes_at<T>(i, end)});
+  [[nodiscard]] int cells_in(int first, int width) const { return at_most(kStrip, chart_.positions - width - first); }
+  [[nodiscard]] Lanes place_of(int i, int width) const {
+    return {chart_.index(i, i + width), lanes_at<T>(i, chart_.positions - width)};
   }
 
   [[nodiscard]] CellRow<T> entry(int number) const { return chart_.template entry<kParts>(number); }
   [[nodiscard]] Part part(int symbol, int i, int width) const {
     return parse_.part<Grammar>(symbol, i, i + width, chart_.positions);
   }
-  [[nodiscard]] SPARRING_INLINE Value term(const Rule& rule, const Splits& at) const {
-    return entry(rule.left).template load<Value>(at.left) * entry(rule.right).template load<Value>(at.right);
+  [[nodiscard]] SPARRING_INLINE Value term(const Rule& rule, const Term& at, int offset) const {
+    return entry(rule.left).template load<Value>(Overrun{at.left + offset}) *
+           entry(rule.right).template load<Value>(Overrun{at.right + offset});
   }
   [[nodiscard]] SPARRING_INLINE V gather(const AnyMatrices& entries, int symbol, int i, int width, int count) const {
     T lanes[kLanes<T>] = {};
@@ -98,16 +105,36 @@ class Item {
     return load(lanes);
   }
 
-  void fill(int i, int width, Lanes place) const {
-    Cell<Grammar, Value> cell;
+  void fill(int first, int width) const {
+    const int cells = cells_in(first, width);
+    Cell<Grammar, Value> strip[kVectors];
+    for (int index = 0; index < Grammar::kRules; ++index) {
+      const Rule rule = Grammar::rule(index);
+      const auto add = [&](const auto&... terms) __attribute__((always_inline)) {
+        for (int offset = 0; offset < cells; offset += kLanes<T>)
+          add_terms(strip[offset / kLanes<T>].totals[index], {term(rule, terms, offset)...});
+      };
+      for (int offset = 0; offset < cells; offset += kLanes<T>)
+        strip[offset / kLanes<T>].totals[index] = width == 0 ? only_term(Value::one()) : no_terms<Value>();
+      Splits at(chart_, rule, first, width);
+      while (at.count >= 4) {
+        const Term terms[] = {at.take(), at.take(), at.take(), at.take()};
+        add(terms[0], terms[1], terms[2], terms[3]);
+      }
+      while (at.count > 0) add(at.take());
+    }
+    for (int offset = 0; offset < cells; offset += kLanes<T>) finish(first + offset, width, strip[offset / kLanes<T>]);
+  }
+
+  // `cell` comes with its rules' totals.
+  void finish(int i, int width, Cell<Grammar, Value>& cell) const {
+    const Lanes place = place_of(i, width);
     SPARRING_UNROLL
     for (int symbol = 0; symbol < Grammar::kSymbols; ++symbol) {
       cell.symbols[symbol] =
           Value::of(gather(parse_.scores, symbol, i, width, place.count),
                     Value::kKind == ValueKind::tangent ? gather(parse_.tangents, symbol, i, width, place.count) : V{});
     }
-    for (int rule = 0; rule < Grammar::kRules; ++rule)
-      cell.totals[rule] = width == 0 ? only_term(Value::one()) : sum(Grammar::rule(rule), i, width);
     cell.finish();
     for (int symbol = 0; symbol < Grammar::kSymbols; ++symbol) entry(symbol).store(place, cell.symbols[symbol]);
     if constexpr (Value::kKind == ValueKind::sum || Value::kKind == ValueKind::tangent) {
@@ -116,28 +143,39 @@ class Item {
     }
   }
 
-  [[nodiscard]] Total<Value> sum(const Rule& rule, int i, int width) const {
-    Splits at(chart_, rule, i, width);
-    const auto next = [&] __attribute__((always_inline)) {
-      const Value value = term(rule, at);
-      at.advance();
-      return value;
-    };
-    Total<Value> total = no_terms<Value>();
-    while (at.count >= 4) add_terms(total, {next(), next(), next(), next()});
-    while (at.count > 0) add_terms(total, {next()});
-    return total;
+  void drain(int first, int width, const Chart<T>& flows, T factor) const {
+    const int cells = cells_in(first, width);
+    Outlet<Value> outlets[kVectors][Grammar::kRules];
+    Ints<T> is_cell[kVectors];
+    for (int offset = 0; offset < cells; offset += kLanes<T>) {
+      open(first + offset, width, flows, factor, outlets[offset / kLanes<T>]);
+      is_cell[offset / kLanes<T>] = first_lanes<T>(lanes_at<T>(offset, cells));
+    }
+    for (int index = 0; index < Grammar::kRules; ++index) {
+      const Rule rule = Grammar::rule(index);
+      const CellRow<T> lefts = flows.template entry<kParts - 1>(rule.left),
+                       rights = flows.template entry<kParts - 1>(rule.right);
+      for (Splits splits(chart_, rule, first, width); splits.count > 0;) {
+        const Term at = splits.take();
+        for (int offset = 0, n = 0; offset < cells; offset += kLanes<T>, ++n) {
+          const Flow flow = either<V>(is_cell[n], outlets[n][index].flow_to(term(rule, at, offset)), Flow{});
+          const Overrun left{at.left + offset}, right{at.right + offset};
+          lefts.store(left, lefts.template load<Flow>(left) + flow);
+          rights.store(right, rights.template load<Flow>(right) + flow);
+        }
+      }
+    }
   }
 
-  void drain(int i, int width, Lanes place, const Chart<T>& all_flows, T factor) const {
-    const auto flows_of = [&](int symbol) { return all_flows.template entry<kParts - 1>(symbol); };
+  // Writes the cells' gradients, and finds what they pass to their rules' terms.
+  void open(int i, int width, const Chart<T>& all_flows, T factor, Outlet<Value> (&outlets)[Grammar::kRules]) const {
+    const Lanes place = place_of(i, width);
     const Overrun whole{place.index};
     Cell<Grammar, Value> cell;
     Flow flows[Grammar::kSymbols];
-    Outlet<Value> outlets[Grammar::kRules];
     for (int symbol = 0; symbol < Grammar::kSymbols; ++symbol) {
       cell.symbols[symbol] = entry(symbol).template load<Value>(whole);
-      flows[symbol] = flows_of(symbol).template load<Flow>(whole);
+      flows[symbol] = all_flows.template entry<kParts - 1>(symbol).template load<Flow>(whole);
     }
     for (int rule = 0; rule < Grammar::kRules; ++rule)
       outlets[rule] = Outlet<Value>::of(entry(Grammar::kSymbols + rule).template load<Total<Value>>(whole));
@@ -149,17 +187,6 @@ class Item {
       for (int lane = 0; lane < place.count; ++lane) {
         const Part own = part(symbol, i + lane, width);
         if (own.kind == Part::scored) write(parse_.gradient, item_, own.row, own.column, gradient[lane]);
-      }
-    }
-    const Ints<T> is_cell = first_lanes<T>(place.count);
-    for (int index = 0; index < Grammar::kRules; ++index) {
-      const Rule rule = Grammar::rule(index);
-      const Outlet<Value> outlet = outlets[index];
-      const CellRow<T> lefts = flows_of(rule.left), rights = flows_of(rule.right);
-      for (Splits at(chart_, rule, i, width); at.count > 0; at.advance()) {
-        const Flow flow = either<V>(is_cell, outlet.flow_to(term(rule, at)), Flow{});
-        lefts.store(at.left, lefts.template load<Flow>(at.left) + flow);
-        rights.store(at.right, rights.template load<Flow>(at.right) + flow);
       }
     }
   }

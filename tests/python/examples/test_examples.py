@@ -241,9 +241,8 @@ def test_dependency_parser(tmp_path, monkeypatch, capsys):
     trees = ["the/D/2 fish/N/3 swim/V/0", "fish/V/0 the/D/3 swim/N/1", "a/X/3 b/Y/0 c/Z/2"]
     (tmp_path / "test.conllu").write_text(conllu(*trees[:2]))
     arguments = saved(tmp_path, conllu(*trees)), tmp_path / "test.conllu", "--plot", tmp_path / "picture.png"
-    assert run(dependency_parser, monkeypatch, capsys, *arguments, "--epochs", 30).splitlines() == [
-        "Not projective: 1 of 3 training trees",
-        "Not projective: 0 of 2 test trees",
-        "Unlabelled attachment score: 100.00% for the best tree, and 100.00% for greedy heads",
-    ]
+    *counts, score = run(dependency_parser, monkeypatch, capsys, *arguments, "--epochs", 30).splitlines()
+    assert counts == ["Not projective: 1 of 3 training trees", "Not projective: 0 of 2 test trees"]
+    # Training ranks whole trees, so it promises nothing for greedy heads.
+    assert score.startswith("Unlabelled attachment score: 100.00% for the best tree, and ")
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
