@@ -17,11 +17,12 @@ def _trained(function: Function, scores: Sequence[Tensor]) -> tuple[Tensor, ...]
 
 
 def training(ours: Function, definition: Function, scores: Sequence[Tensor], peers: list[Peer]) -> Workload:
-    """Each function maps the scores to the totals."""
+    """Each function maps the scores, whose second axis has the steps, to the totals."""
+    promised = 2e-4 + 1e-7 * scores[0].shape[1]  # of a marginal
 
     def check() -> None:
         wanted = _trained(definition, [own.double() for own in scores])
         for got, want in zip(_trained(ours, scores), wanted, strict=True):
-            torch.testing.assert_close(got.double(), want, rtol=2e-4, atol=2e-4)
+            torch.testing.assert_close(got.double(), want, rtol=promised, atol=promised)
 
     return Workload(ours, lambda function: partial(_trained, function, scores), check, peers)

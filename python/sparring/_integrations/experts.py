@@ -77,8 +77,9 @@ def run_experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         own = index.reshape(-1, 1)
         out = block_sparse_linear(inner.to(down.dtype), down.unsqueeze(1), down_bias, out_index=own)[:, 0]
         out = self._apply_post_expert_norm(out, own[:, 0].clamp(min=0)) * top_k_weights.reshape(-1, 1)
-        out = torch.where(own == -1, 0, out).unflatten(0, index.shape).sum(1)
+        out = torch.unflatten(torch.where(own == -1, 0, out), 0, index.shape).sum(1)
     else:
-        inner, bias = inner.unflatten(0, index.shape).to(down.dtype), None if down_bias is None else down_bias[None]
+        inner = torch.unflatten(inner, 0, index.shape).to(down.dtype)
+        bias = None if down_bias is None else down_bias[None]
         out = block_sparse_linear(inner, down[None], bias, in_index=index, in_scale=weights)
     return out.to(hidden_states.dtype)

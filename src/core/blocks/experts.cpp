@@ -8,8 +8,8 @@ namespace {
 
 using namespace block_layers;
 
-// Rows of scratch memory are whole pieces of 16 bytes.
-constexpr int64_t kAlignedRow = 8;
+// Rows of scratch memory start on a GPU's cache lines.
+constexpr int64_t kAlignedRow = 64;
 
 const BlockKernels& kernels(const Call& call) { return call.kernels<BlockKernels>(); }
 
@@ -62,7 +62,7 @@ struct Layer {
   template <class Run>
   void in_chunks(const Run& run) const {
     constexpr int64_t kBudget = int64_t{1} << 30;
-    const int64_t per_route = size_of(dtype) * (x.columns + up.weight.rows + down.weight.columns + 32);
+    const int64_t per_route = size_of(dtype) * (x.columns + up.weight.rows + down.weight.columns + 4 * kAlignedRow);
     const int64_t most =
         at_least<int64_t>(at_most(kBudget / per_route, kMostRoutes) / at_least<int64_t>(slots.slots, 1), 1);
     const int64_t length = ceil_div(x.rows, at_least<int64_t>(ceil_div(x.rows, most), 1));

@@ -4,7 +4,14 @@
 namespace sparring::cuda::blocks {
 namespace {
 
-constexpr int64_t kPieceElements = 8;
+constexpr int64_t kLineElements = 64;
+
+// Each tile of the first product gathers its tokens again, and rows that straddle cache lines cost more than a copy.
+Held<AnyMatrices> for_gathering(const Call& call, const AnyMatrices& in) {
+  constexpr int64_t kManyTokens = 1024;
+  const bool copy_pays = in.rows >= kManyTokens && in.row_stride % kLineElements != 0;
+  return copy_pays ? padded_copy(call, in) : in_whole_pieces(call, in);
+}
 
 void multiply_routed(const Call& call, const BlockProduct& problem, const Routed& routed) {
   if constexpr (SPARRING_HOPPER) {
@@ -41,7 +48,7 @@ void multiply_in_tiles(const Call& call, ExpertPass pass, const AnyMatrices& row
   const ProductRouting<float> routing = route_product<float>(call, first, kWideTile);
   if (!multiply_gated(call, first, {&routing}, pass.gating)) {
     Held<AnyMatrices> before(pass.gating.before);
-    if (!before) pass.gating.before = before = call.scratch(pass.in.dtype, first.out.shape(), kPieceElements);
+    if (!before) pass.gating.before = before = call.scratch(pass.in.dtype, first.out.shape(), kLineElements);
     first.out = pass.first_rows();
     multiply_routed(call, first, {&routing});
     gate_slots(call, pass.gating);
@@ -61,10 +68,10 @@ bool pass_experts(const Call& call, const ExpertPass& given) {
   const ExpertMethod method = choose_expert_method(shape);
   if (!is_half(given.in.dtype) || method == ExpertMethod::two_layers) return false;
   ExpertPass pass = given;
-  const Held<AnyMatrices> in = in_whole_pieces(call, given.in);
+  const Held<AnyMatrices> in = for_gathering(call, given.in);
   pass.in = in;
   const auto rows =
-      pass.out ? call.scratch(in.dtype, {1, choices.routes(), in.columns}, kPieceElements) : Held<AnyMatrices>();
+      pass.out ? call.scratch(in.dtype, {1, choices.routes(), in.columns}, kLineElements) : Held<AnyMatrices>();
   call.note(method == ExpertMethod::stream ? "streamed experts" : "grouped routes");
   method == ExpertMethod::stream ? stream_experts(call, pass, rows) : multiply_in_tiles(call, pass, rows);
   if (rows) add_slots(call, pass, rows);

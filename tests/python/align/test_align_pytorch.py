@@ -53,7 +53,8 @@ def test_forced_alignment_is_torchaudios(device, torchaudio):
     logits, targets, frames, labels = utterances()
     log_probs = logits.log_softmax(2).transpose(0, 1).contiguous()
     got = align.forced_align(log_probs, targets, frames, labels)
-    want = torchaudio.forced_align(log_probs[1:2, :41].cpu(), targets[1:2, :20].cpu())
+    with torch.device("cpu"):
+        want = torchaudio.forced_align(log_probs[1:2, :41].cpu(), targets[1:2, :20].cpu())
     assert_same([own[1:2, :41].cpu() for own in got], list(want))
 
 

@@ -12,7 +12,7 @@ EXPERT_SHAPES = {
     "one_popular": (30, 48, 16, 64, 3),
     "tiles": (450, 272, 208, 3, 2),
     "odd_tiles": (300, 131, 77, 4, 3),
-    "counted": (2100, 64, 136, 7, 2),
+    "counted": (2100, 80, 136, 7, 2),
     "many_slots": (5, 32, 24, 6, 11),
 }
 ACTIVATIONS = {
