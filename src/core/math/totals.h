@@ -92,10 +92,16 @@ struct Outlet {
   V top;
   Flow rate;
 
-  // With a flow of 1. The division is refined, so that a long flow does not drift.
+  // With a flow of 1.
   SPARRING_INLINE static Outlet of(const Total<Value>& total) {
-    const V sum = value_of(total.sum), guess = Value::Math::quotient(V{} + 1, sum);
-    const V inverse = sum > 0 ? guess + guess * (1 - sum * guess) : V{};
+    const V sum = value_of(total.sum);
+    V inverse = Value::Math::quotient(V{} + 1, sum);
+#ifdef __CUDA_ARCH__
+    // A biased inverse makes a long flow drift. A GPU's is approximate, and this step mends it. A CPU's is correctly
+    // rounded, and without a fused multiply-add this step would bias it.
+    inverse += inverse * (1 - sum * inverse);
+#endif
+    inverse = sum > 0 ? inverse : V{};
     if constexpr (Value::kKind == ValueKind::sum) {
       return {total.top, inverse};
     } else {
