@@ -37,6 +37,12 @@ __device__ __forceinline__ Run<T, N> load_run(const T* aligned) {
   }
 }
 
+// For data that is not read again: its lines are the first to leave the cache.
+template <class T>
+__device__ __forceinline__ Run<T, 16 / sizeof(T)> load_last_time(const T* aligned) {
+  return reinterpret_bits<Run<T, 16 / sizeof(T)>>(__ldcs(reinterpret_cast<const uint4*>(aligned)));
+}
+
 template <class T>
 using Quad = Run<T, 4>;
 

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
     for (int n = 0; n < kBatch; ++n) {
       if ((written >> n & 1) != 0 && remaining > 0)
-        pieces[n] = load_run<kPiece / 2>(reinterpret_cast<const uint32_t*>(line + n * problem.rows.row_stride));
+        pieces[n] = load_last_time(reinterpret_cast<const uint32_t*>(line + n * problem.rows.row_stride));
     }
 #pragma unroll
     for (int n = 0; n < kBatch; ++n) {
