@@ -59,8 +59,8 @@ class Parser(nn.Module):
         numbers = [
             [[self.features.get(name, UNKNOWN) for name in word] for word in features_of(own)] for own in sentences
         ]
-        packed = pack_sequence([torch.tensor(own) for own in numbers], enforce_sorted=False)
-        packed = packed.to(device=self.as_root.weight.device)
+        device = self.as_root.weight.device
+        packed = pack_sequence([torch.tensor(own, device=device) for own in numbers], enforce_sorted=False)
         packed = packed._replace(data=self.dropout(self.embedding(packed.data).flatten(1)))
         states, lengths = pad_packed_sequence(self.lstm(packed)[0], batch_first=True)
         heads, words = (self.dropout(role(self.dropout(states))) for role in (self.as_head, self.as_word))

@@ -24,11 +24,11 @@ std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& up, const Tens
                           view_of(index),
                           view_of(weights),
                           formula_of(activation, gate, limit, alpha, offset)};
-  const Result out(true, input, input.device);
+  Tensor out = allocate(std::span(input.sizes).first(input.rank), input.dtype, input.device);
   const Result before(saves, std::array{input.sizes[0], layer.index.sizes[1], layer.up.weight.sizes[1]}, input.dtype,
                       input.device);
-  experts(context_for(input.device), input, layer, out.view.value(), before.view);
-  return {out.tensor, before.tensor};
+  experts(context_for(input.device), input, layer, view_of(out), before.view);
+  return {out, before.tensor};
 }
 
 // Those of x, up, down, weights, up_bias and down_bias, by the bits of `wanted`. By the bits of `transposes`, those of

@@ -8,7 +8,7 @@ GridModel::GridModel(Recurrence recurrence, const char* name, const View& scores
                      double temperature)
     : arguments{scores.device} {
   check_scores(name, scores, 3);
-  if (!(temperature >= 0 && temperature < kInfinity<double>))
+  if (temperature < 0 || !std::isfinite(temperature))
     reject("temperature", "a finite number of 0 or more", std::to_string(temperature));
   const AnyMatrices cells = walk.planes[0].cells = matrices_of(name, scores);
   walk.lattice = {recurrence, cells.shape(),

@@ -30,6 +30,7 @@ struct LabelCrew {
   template <class Whole>
   __device__ static Whole* stage(Whole* buffer, Whole* rows, int count) {
     using Piece = std::conditional_t<alignof(Whole) == 16, uint4, Whole>;
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): a piece may be the whole
     for (int n = threadIdx.x; InShared && n < count * static_cast<int>(sizeof(Whole) / sizeof(Piece)); n += blockDim.x)
       copy_async(reinterpret_cast<Piece*>(buffer) + n, reinterpret_cast<const Piece*>(rows) + n);
     if constexpr (InShared) await_all_copies();
