@@ -30,7 +30,8 @@ struct Transcripts {
     return integer_at(targets, is_joined ? 0 : item, position);
   }
   [[nodiscard]] SPARRING_INLINE bool is_label(int64_t number) const {
-    return number >= 0 && number < classes && (!is_ctc || number != blank);
+    const bool is_ctc_blank = is_ctc && number == blank;
+    return number >= 0 && number < classes && !is_ctc_blank;
   }
 
   // What the reduction divides an item's loss by.
