@@ -22,17 +22,20 @@ TEST(Matmul, MatchesTheDefinitionWithASharedOperandAndATransposedResult) {
   }
 }
 
+// The scales cross those at which the second tier starts to pay, which differ with the width of a vector.
 TEST(Matmul, GivesTheSameBitsOnAnyNumberOfThreads) {
-  const auto a = normal(1, 300, 290, 20);
-  const auto b = normal(1, 290, 310, 20);
-  Array<float> alone(1, 300, 310);
-  Array<float> shared(1, 300, 310);
-  Context context;
-  context.threads = 1;
-  matmul(context, Semiring::log, a.view(), b.view(), alone.view());
-  context.threads = 7;
-  matmul(context, Semiring::log, a.view(), b.view(), shared.view());
-  EXPECT_EQ(alone.values, shared.values);
+  for (const float scale : {1.0F, 18.0F, 19.0F, 20.0F, 21.0F, 22.0F, 23.0F, 24.0F, 26.0F, 200.0F}) {
+    const auto a = normal(1, 300, 290, scale);
+    const auto b = normal(1, 290, 310, scale);
+    const auto product_on = [&](int threads) {
+      Array<float> out(1, 300, 310);
+      Context context;
+      context.threads = threads;
+      matmul(context, Semiring::log, a.view(), b.view(), out.view());
+      return out.values;
+    };
+    EXPECT_EQ(product_on(1), product_on(7)) << "at scale " << scale;
+  }
 }
 
 TEST(Matmul, UsesTheCallersThreadsAndUninitialisedScratch) {

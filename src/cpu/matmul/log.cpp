@@ -11,9 +11,10 @@
 namespace sparring::SPARRING_BACKEND {
 namespace {
 
-// Returns whether it has left outputs to the second tier.
+// Returns how many vectors of outputs it has left for later. The next tier is chosen for a whole matrix, because the
+// tiles follow the number of threads, on which the bits would then depend.
 template <class T>
-bool log_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
+int64_t log_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
   const FlushSubnormals flush;
   tile.prefetch_next(product.a, product.b, product.out, product.saved.value, product.saved.sum);
   const Matrices<const T> a = tile.rows_of(product.a);
@@ -38,10 +39,14 @@ bool log_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& w
     failures |= ~holds & first_lanes<T>(lanes_at<T>(column, tile.columns));
     results.store(row, column, holds ? own.value : splat(kNaN<T>), own.sum);
   });
-  if (!any(failures)) return false;
-  if (sizeof(T) == 4 && second_tier_pays(results.failed_vectors(), tile.rows, tile.columns, a.columns)) return true;
+  if (!any(failures)) return 0;
+  if constexpr (sizeof(T) == 4) {
+    const int64_t failed = results.failed_vectors();
+    const bool is_whole = tile.rows == product.out.rows && tile.columns == product.out.columns;
+    if (!is_whole || second_tier_pays(failed, tile.rows, tile.columns, a.columns)) return failed;
+  }
   recompute_directly(product, tile);
-  return false;
+  return 0;
 }
 
 template <class T>
@@ -62,13 +67,13 @@ void log_product(const Call& call, const Product<T>& product) {
   const auto on_line = [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
     product.store_unshifted(matrix, row, column, log_line(line));
   };
-  std::vector<std::atomic<bool>> is_deferred(product.out.batch);
+  std::vector<std::atomic<int64_t>> deferred(product.out.batch);
   run_product<T>(call, product, on_line, [&](const Product<T>& oriented, const Tile& tile, const Workspace<T>& work) {
-    if (log_tile(oriented, tile, work)) is_deferred[tile.matrix].store(true, std::memory_order_relaxed);
+    if (const int64_t vectors = log_tile(oriented, tile, work)) deferred[tile.matrix] += vectors;
   });
   if constexpr (sizeof(T) == 4) {
-    if (std::ranges::none_of(is_deferred, std::identity{})) return;
-    run_second_tier(call, prefers_transpose<T>(product.out) ? product.transposed() : product, is_deferred);
+    if (std::ranges::none_of(deferred, [](int64_t vectors) { return vectors > 0; })) return;
+    run_second_tier(call, prefers_transpose<T>(product.out) ? product.transposed() : product, deferred);
   }
 }
 

@@ -142,9 +142,10 @@ void add_tile_shares(const Marginals<float>& problem, const Matrices<const float
 
 }  // namespace
 
-void run_second_tier(const Call& call, const Product<float>& product, std::span<const std::atomic<bool>> chosen) {
-  call.note("float64 tier");
+void run_second_tier(const Call& call, const Product<float>& product, std::span<const std::atomic<int64_t>> failed) {
   const Shape out = product.out.shape();
+  const auto pays = [&](int64_t vectors) { return second_tier_pays(vectors, out.rows, out.columns, product.depth()); };
+  if (std::ranges::any_of(failed, pays)) call.note("float64 tier");
   Saved<float> levels = product.saved;
   Held<Matrices<float>> unsaved;
   if (!levels.row_shift) {
@@ -154,12 +155,12 @@ void run_second_tier(const Call& call, const Product<float>& product, std::span<
   }
   const int workers = threads_for(call, 4 * static_cast<double>(product.a.count() + product.b.count()));
   parallel_tasks(call, out.batch, workers, [&](int64_t matrix, int) {
-    if (chosen[matrix]) choose_levels(product, levels, matrix);
+    if (pays(failed[matrix])) choose_levels(product, levels, matrix);
   });
   for_each_tile<double>(call, out, product.depth(), [&](const Tile& tile, const Workspace<double>& work) {
-    if (!chosen[tile.matrix]) return;
+    if (failed[tile.matrix] == 0) return;
     const FlushSubnormals flush;
-    if (second_tier_pays(Results<float>(product, tile).failed_vectors(), tile.rows, tile.columns, product.depth())) {
+    if (pays(failed[tile.matrix]) && Results<float>(product, tile).failed_vectors() > 0) {
       redo_tile(product, levels, tile, work);
     }
     recompute_directly(product, tile);

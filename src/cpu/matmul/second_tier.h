@@ -16,8 +16,9 @@ inline bool second_tier_pays(int64_t failed, int64_t rows, int64_t columns, int6
   return 16 * failed * depth > (3 * vectors + packing) * depth + 128 * vectors + 50'000;
 }
 
-// Replaces the outputs that are NaN, in the chosen matrices.
-void run_second_tier(const Call& call, const Product<float>& product, std::span<const std::atomic<bool>> chosen);
+// Replaces the outputs that are NaN, of which each matrix has `failed` vectors. What this tier cannot certify, or does
+// not pay for, goes term by term.
+void run_second_tier(const Call& call, const Product<float>& product, std::span<const std::atomic<int64_t>> failed);
 
 // Adds the shares of the outputs that have a wide quotient to to_b, in the chosen matrices. The quotients' bits are
 // stored as floats.
