@@ -8,6 +8,9 @@
 
 #ifdef __CUDACC__
 #define SPARRING_INLINE __host__ __device__ __forceinline__
+#elif defined(__SANITIZE_ADDRESS__)
+// Instrumenting the huge functions that forced inlining makes would take most of the build's time.
+#define SPARRING_INLINE inline
 #else
 #define SPARRING_INLINE inline __attribute__((always_inline))
 #endif
