@@ -145,18 +145,20 @@ void add_tile_shares(const Marginals<float>& problem, const Matrices<const float
 void run_second_tier(const Call& call, const Product<float>& product, std::span<const std::atomic<int64_t>> failed) {
   const Shape out = product.out.shape();
   const auto pays = [&](int64_t vectors) { return second_tier_pays(vectors, out.rows, out.columns, product.depth()); };
-  if (std::ranges::any_of(failed, pays)) call.note("float64 tier");
   Saved<float> levels = product.saved;
   Held<Matrices<float>> unsaved;
-  if (!levels.row_shift) {
-    unsaved = call.scratch<float>({out.batch, 2, out.rows + out.columns});
-    levels = {{}, {}, unsaved.transposed(), {unsaved, unsaved.data + out.rows}, true};
-    levels.row_shift.columns = levels.column_shift.rows = 1;
+  if (std::ranges::any_of(failed, pays)) {
+    call.note("float64 tier");
+    if (!levels.row_shift) {
+      unsaved = call.scratch<float>({out.batch, 2, out.rows + out.columns});
+      levels = {{}, {}, unsaved.transposed(), {unsaved, unsaved.data + out.rows}, true};
+      levels.row_shift.columns = levels.column_shift.rows = 1;
+    }
+    const int workers = threads_for(call, 4 * static_cast<double>(product.a.count() + product.b.count()));
+    parallel_tasks(call, out.batch, workers, [&](int64_t matrix, int) {
+      if (pays(failed[matrix])) choose_levels(product, levels, matrix);
+    });
   }
-  const int workers = threads_for(call, 4 * static_cast<double>(product.a.count() + product.b.count()));
-  parallel_tasks(call, out.batch, workers, [&](int64_t matrix, int) {
-    if (pays(failed[matrix])) choose_levels(product, levels, matrix);
-  });
   for_each_tile<double>(call, out, product.depth(), [&](const Tile& tile, const Workspace<double>& work) {
     if (failed[tile.matrix] == 0) return;
     const FlushSubnormals flush;
