@@ -1,18 +1,13 @@
 # Decides whether the CUDA kernels can be built, and for which GPUs. These functions only compare their arguments, so
-# tests/cmake/cuda_choice_test.cmake runs them without a toolkit.
+# tests/cmake/choice_test.cmake runs them without a toolkit.
 
-# Sets `result` to why this toolkit will not do, or to nothing. `torch_cuda` is PyTorch's CUDA version, or empty.
-function(sparring_toolkit_obstacle result toolkit torch_cuda)
-  string(REGEX MATCH "^[0-9]+" toolkit_major "${toolkit}")
-  string(REGEX MATCH "^[0-9]+" torch_major "${torch_cuda}")
+# Sets `result` to why this toolkit will not do, or to nothing.
+function(sparring_toolkit_obstacle result toolkit)
   set(reason "")
   if(NOT toolkit)
     set(reason "there is no nvcc on PATH or in CUDA_HOME")
   elseif(toolkit VERSION_LESS 12.5)
     set(reason "nvcc is from CUDA ${toolkit}, and the kernels need 12.5 or later")
-  elseif(torch_major AND NOT torch_major EQUAL toolkit_major)
-    string(CONCAT reason "nvcc is from CUDA ${toolkit} and PyTorch is built for CUDA ${torch_cuda}, but the two share "
-      "one cuBLAS. Use a toolkit of version ${torch_major}. If your own PyTorch is another, pass --no-build-isolation to pip")
   endif()
   set(${result} "${reason}" PARENT_SCOPE)
 endfunction()
@@ -35,4 +30,21 @@ function(sparring_architectures_for result present known)
     set(chosen "80;90a-real")
   endif()
   set(${result} "${chosen}" PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to nvcc's options for a list such as 80;90a-real. Only Hopper has kernels of its own, so later GPUs get
+# machine code that is made from sm_80's PTX. It is the code that the tests run as the portable path.
+function(sparring_gencode_options result architectures)
+  set(options "")
+  foreach(architecture IN LISTS architectures)
+    string(REGEX REPLACE "-(real|virtual)$" "" number "${architecture}")
+    string(REGEX REPLACE "^1[0-9][0-9]$" 80 source "${number}")
+    if(NOT architecture MATCHES "-virtual$")
+      list(APPEND options "-gencode=arch=compute_${source},code=sm_${number}")
+    endif()
+    if(NOT architecture MATCHES "-real$")
+      list(APPEND options "-gencode=arch=compute_${number},code=compute_${number}")
+    endif()
+  endforeach()
+  set(${result} "${options}" PARENT_SCOPE)
 endfunction()

@@ -11,17 +11,15 @@ from sparring._bench.run import FAMILIES, run_benchmarks
 from sparring._operator import native
 
 
+def _cuda_path(index: int) -> str:
+    if (reason := native.why_no_cuda(index)) is not None:
+        return f"none: {reason}"
+    return f"{native.describe('cuda_path', index)} ({torch.cuda.get_device_name(index)})"
+
+
 def describe_build() -> dict[str, str]:
     architectures = native.describe("cuda_architectures")
-    if not architectures:
-        path = f"none: this build is CPU-only, because {native.describe('why_cpu_only')}"
-    elif not torch.cuda.is_available():
-        path = "none: PyTorch sees no GPU"
-    else:
-        path = ", ".join(
-            f"{native.describe('cuda_path', index)} ({torch.cuda.get_device_name(index)})"
-            for index in range(torch.cuda.device_count())
-        )
+    path = ", ".join(map(_cuda_path, range(max(torch.cuda.device_count() if architectures else 0, 1))))
     return {
         "version": native.describe("version"),
         "PyTorch": torch.__version__,

@@ -5,7 +5,7 @@
 
 #include "torch/tensors.h"
 
-namespace sparring::binding {
+namespace sparring::binding::for_blocks {
 namespace {
 
 BlockLayer layer_of(const Tensor& weight, const MaybeTensor& bias, const MaybeTensor& in_index,
@@ -68,4 +68,4 @@ void register_kernels(Library& library) {
 STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
 
-}  // namespace sparring::binding
+}  // namespace sparring::binding::for_blocks

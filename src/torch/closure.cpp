@@ -5,7 +5,7 @@
 
 #include "torch/tensors.h"
 
-namespace sparring::binding {
+namespace sparring::binding::for_closure {
 namespace {
 
 std::tuple<Tensor, Tensor> all_walks(const Tensor& a, int64_t semiring, bool with_predecessors) {
@@ -35,4 +35,4 @@ void register_kernels(Library& library) {
 STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
 
-}  // namespace sparring::binding
+}  // namespace sparring::binding::for_closure

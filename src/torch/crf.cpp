@@ -3,7 +3,7 @@
 
 #include "torch/structures.h"
 
-namespace sparring::binding {
+namespace sparring::binding::for_crf {
 namespace {
 
 View batch_first_view(View view, bool batch_first) {
@@ -70,4 +70,4 @@ void register_kernels(Library& library) {
 STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
 
-}  // namespace sparring::binding
+}  // namespace sparring::binding::for_crf

@@ -5,7 +5,7 @@
 
 #include "torch/tensors.h"
 
-namespace sparring::binding {
+namespace sparring::binding::for_experts {
 namespace {
 
 ExpertFormula formula_of(int64_t activation, int64_t gate, std::optional<double> limit, double alpha, double offset) {
@@ -67,4 +67,4 @@ void register_kernels(Library& library) {
 STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
 
-}  // namespace sparring::binding
+}  // namespace sparring::binding::for_experts

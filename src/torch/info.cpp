@@ -10,7 +10,7 @@
 #include "sparring/linear.h"
 #include "sparring/matmul.h"
 
-namespace sparring::binding {
+namespace sparring::binding::for_info {
 namespace {
 
 std::string describe(const std::string& topic, int64_t device_index) {
@@ -69,4 +69,4 @@ STABLE_TORCH_LIBRARY_IMPL(sparring, CompositeExplicitAutograd, library) {
   library.impl("number_of", TORCH_BOX(&number_of));
 }
 
-}  // namespace sparring::binding
+}  // namespace sparring::binding::for_info

@@ -9,7 +9,7 @@
 
 #include "torch/tensors.h"
 
-namespace sparring::binding {
+namespace sparring::binding::for_linear {
 namespace {
 
 Weight weight_of(const Tensor& values, const Tensor& pattern, int64_t format, int64_t rows, int64_t columns) {
@@ -194,4 +194,4 @@ STABLE_TORCH_LIBRARY_IMPL(sparring, CompositeExplicitAutograd, library) {
   library.impl("pattern_bytes", SPARRING_BOX(pattern_bytes));
 }
 
-}  // namespace sparring::binding
+}  // namespace sparring::binding::for_linear

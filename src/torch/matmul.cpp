@@ -5,7 +5,7 @@
 
 #include "torch/tensors.h"
 
-namespace sparring::binding {
+namespace sparring::binding::for_matmul {
 namespace {
 
 using Sizes = std::array<int64_t, 3>;
@@ -178,4 +178,4 @@ void register_kernels(Library& library) {
 STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
 
-}  // namespace sparring::binding
+}  // namespace sparring::binding::for_matmul

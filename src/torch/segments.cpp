@@ -3,7 +3,7 @@
 
 #include "torch/structures.h"
 
-namespace sparring::binding {
+namespace sparring::binding::for_segments {
 namespace {
 
 struct OnSegments {
@@ -32,4 +32,4 @@ void register_kernels(Library& library) { StructureKernels<OnSegments>::register
 STABLE_TORCH_LIBRARY_IMPL(sparring, CPU, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(sparring, CUDA, library) { register_kernels(library); }
 
-}  // namespace sparring::binding
+}  // namespace sparring::binding::for_segments

@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <numeric>
 
 #include "sparring/losses.h"
 #include "support.h"
@@ -17,8 +16,6 @@ Array<float> filled(int64_t batch, int64_t rows, int64_t columns, float value) {
   std::ranges::fill(array.values, value);
   return array;
 }
-
-double sum_of(const Array<float>& array) { return std::accumulate(array.values.begin(), array.values.end(), 0.0); }
 
 constexpr double kNever = -std::numeric_limits<double>::infinity();
 

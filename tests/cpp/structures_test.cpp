@@ -1,6 +1,5 @@
 #include <gtest/gtest.h>
 
-#include <numeric>
 
 #include "sparring/segments.h"
 #include "sparring/trees.h"
@@ -8,8 +7,6 @@
 
 namespace sparring::test {
 namespace {
-
-double sum_of(const Array<float>& array) { return std::accumulate(array.values.begin(), array.values.end(), 0.0); }
 
 TEST(Trees, CountsTheTreesOfEvenScores) {
   for (const int64_t words : {1, 2, 17, 70}) {

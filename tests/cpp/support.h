@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -68,5 +69,7 @@ inline constexpr Semiring kSemirings[] = {Semiring::log,    Semiring::max_plus, 
                                           Semiring::sample, Semiring::real,     Semiring::max_min};
 
 inline double tolerance(double value) { return 5e-5 + 2e-6 * std::abs(value); }
+
+inline double sum_of(const Array<float>& array) { return std::accumulate(array.values.begin(), array.values.end(), 0.0); }
 
 }  // namespace sparring::test

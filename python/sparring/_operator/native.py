@@ -31,6 +31,21 @@ def number_of(kind: str, name: str) -> int:
     return int(ops.number_of(kind, name))
 
 
+def why_no_cuda(device_index: int | None = None) -> str | None:
+    """Why no kernel can run on a GPU, by default the current one, or None if they can. It makes no CUDA context."""
+    if not describe("cuda_architectures"):
+        return f"this build is CPU-only, because {describe('why_cpu_only')}"
+    if not torch.cuda.is_available():
+        return "PyTorch sees no GPU"
+    if device_index is None:
+        device_index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    try:
+        describe("cuda_path", device_index)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0].removeprefix("sparring: ")
+    return None
+
+
 def cuda_is_available() -> bool:
-    """Whether this build has the CUDA kernels, and PyTorch sees a GPU."""
-    return bool(describe("cuda_architectures")) and torch.cuda.is_available()
+    """Whether Sparring's kernels can run on the current GPU. `sparring info` says why they cannot."""
+    return why_no_cuda() is None

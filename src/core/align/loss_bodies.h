@@ -10,6 +10,7 @@ namespace sparring::align {
 // For each frame and item.
 template <class T>
 struct NormaliseFrames {
+  static constexpr bool kUsesVectors = true;
   static constexpr bool kOverlaps = true;
 
   Transcripts transcripts;
@@ -33,6 +34,7 @@ SPARRING_INLINE void write_untaken(const Team& team, const ClassRow& scores, con
 // For each frame, from the last, and item. The walk left the last frames in the cache.
 template <class T>
 struct CtcGradient {
+  static constexpr bool kUsesVectors = true;
   Lattice lattice;
   Frames frames;
   Records records;
@@ -122,6 +124,7 @@ struct TransducerGrid {
 // For each item, frame and row.
 template <class T>
 struct TransducerMoves : TransducerGrid<T> {
+  static constexpr bool kUsesVectors = true;
   template <class Team>
   SPARRING_INLINE void operator()(const Team& team, int64_t item, int64_t frame, int64_t row) const {
     const TransducerGrid<T>& grid = *this;
@@ -142,6 +145,7 @@ struct TransducerMoves : TransducerGrid<T> {
 // For each item, frame and row.
 template <class T>
 struct TransducerGradient : TransducerGrid<T> {
+  static constexpr bool kUsesVectors = true;
   Weights weights;
   T limit;
   Stacks gradient;

@@ -91,6 +91,7 @@ struct alignas(16) ClassRun {
 
 // Gathers the columns of each class, so that their flows are summed in a fixed order. The blank's come last.
 struct SortLabels {
+  static constexpr bool kUsesVectors = true;
   static constexpr bool kHasCrew = true, kOverlaps = true;
 
   Lattice lattice;

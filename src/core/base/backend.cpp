@@ -19,17 +19,16 @@
 
 namespace sparring {
 
+// Each is null in a build without that instruction set.
 namespace cpu_baseline {
-const Backend& backend();
+__attribute__((weak)) const Backend& backend();
 }
-#ifdef __x86_64__
 namespace cpu_avx2 {
-const Backend& backend();
+__attribute__((weak)) const Backend& backend();
 }
 namespace cpu_avx512 {
-const Backend& backend();
+__attribute__((weak)) const Backend& backend();
 }
-#endif
 
 namespace {
 
@@ -50,7 +49,7 @@ bool can_use_amx() {
 }
 #endif
 
-std::vector<InstructionSet> runnable_instruction_sets() {
+std::vector<InstructionSet> processors_instruction_sets() {
   std::vector<InstructionSet> sets{{"baseline", cpu_baseline::backend}};
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("f16c")) return sets;
@@ -69,6 +68,17 @@ std::vector<InstructionSet> runnable_instruction_sets() {
   return sets;
 }
 
+std::vector<InstructionSet> runnable_instruction_sets() {
+  auto sets = processors_instruction_sets();
+  std::erase_if(sets, [](const InstructionSet& set) { return set.backend == nullptr; });
+  if (sets.empty()) {
+    throw std::runtime_error(
+        "sparring: this build holds only instruction sets that this processor lacks. Rebuild it here, or with "
+        "SPARRING_CPU_ISAS=all");
+  }
+  return sets;
+}
+
 const InstructionSet& chosen_instruction_set() {
   static const InstructionSet chosen = [] {
     const auto sets = runnable_instruction_sets();
@@ -78,7 +88,7 @@ const InstructionSet& chosen_instruction_set() {
         std::find_if(sets.begin(), sets.end(), [&](auto set) { return std::string(set.name) == forced; });
     if (found == sets.end()) {
       throw std::invalid_argument("SPARRING_CPU_ISA: expected one that this processor runs (" + available_cpu_isas() +
-                                  "), got '" + forced + "'");
+                                  ") and this build holds, got '" + forced + "'");
     }
     return *found;
   }();
@@ -99,7 +109,10 @@ const Backend& load_cuda_backend() {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "sparring_cuda_backend") : nullptr;
   if (entry == nullptr) throw std::runtime_error(std::string("sparring: cannot load the CUDA kernels: ") + dlerror());
-  return *reinterpret_cast<const Backend* (*)()>(entry)();
+  const Backend* backend = reinterpret_cast<const Backend* (*)(const char*, const char*)>(entry)(
+      SPARRING_VERSION, SPARRING_CUDA_ARCHITECTURES);
+  if (backend == nullptr) throw std::runtime_error("sparring: " + path + " is not of version " SPARRING_VERSION);
+  return *backend;
 }
 
 }  // namespace

@@ -65,7 +65,7 @@ struct Call {
     if (log_) log_->add_kernel(kernel, sizes);
   }
   // Counts those of `outputs` more that take a slower path.
-  [[nodiscard]] Tally tally(int64_t outputs) const {
+  [[nodiscard]] __attribute__((noinline)) Tally tally(int64_t outputs) const {
     if (!log_) return {};
     if (!log_->slow_outputs) {
       const auto count = scratch<int64_t>({1, 1, 1});
@@ -76,20 +76,20 @@ struct Call {
     return {static_cast<int64_t*>(log_->slow_outputs.get())};
   }
 
-  [[nodiscard]] std::shared_ptr<void> allocate(int64_t bytes) const {
+  [[nodiscard]] __attribute__((noinline)) std::shared_ptr<void> allocate(int64_t bytes) const {
     const auto size = static_cast<size_t>(bytes);
     return context.allocate ? context.allocate(size, device) : backend.allocate(*this, size);
   }
 
   // Uninitialised row-major matrices whose rows start at multiples of `row_multiple` elements.
-  [[nodiscard]] Held<AnyMatrices> scratch(DType dtype, Shape shape, int64_t row_multiple = 1) const {
+  [[nodiscard]] __attribute__((noinline)) Held<AnyMatrices> scratch(DType dtype, Shape shape, int64_t row_multiple = 1) const {
     const Layout layout = Layout::row_major(shape, round_up(shape.columns, row_multiple));
     const auto memory = allocate(layout.batch * layout.batch_stride * size_of(dtype));
     return {{layout, memory.get(), dtype}, memory};
   }
 
   template <class T>
-  [[nodiscard]] Held<Matrices<T>> scratch(Shape shape) const {
+  [[nodiscard]] __attribute__((noinline)) Held<Matrices<T>> scratch(Shape shape) const {
     const auto memory = allocate(shape.count() * static_cast<int64_t>(sizeof(T)));
     return {{Layout::row_major(shape), static_cast<T*>(memory.get())}, memory};
   }
@@ -106,7 +106,7 @@ struct Call {
   }
 
   // A row-major copy. A matrix that the whole batch shares is copied once.
-  [[nodiscard]] Held<AnyMatrices> copy_of(AnyMatrices source, DType dtype, int64_t row_multiple = 1) const {
+  [[nodiscard]] __attribute__((noinline)) Held<AnyMatrices> copy_of(AnyMatrices source, DType dtype, int64_t row_multiple = 1) const {
     const int64_t batch = source.batch;
     const bool shared = source.batch_stride == 0;
     if (shared) source.batch = 1;

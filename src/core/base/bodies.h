@@ -2,7 +2,8 @@
 //
 // It is called as body(team, matrix, row, column) for each item of a shape. One that declares `kHasCrew` is called as
 // body(crew, item) instead. One that declares `kOverlaps` may run beside the kernel before it: it touches nothing that
-// that one writes, and no memory that was let go after it.
+// that one writes, and no memory that was let go after it. One that declares `kUsesVectors` is compiled for each of a
+// CPU's instruction sets, and the others once.
 #pragma once
 
 #include "core/base/backend.h"

@@ -30,7 +30,7 @@ struct CallLog {
   int64_t outputs = 0;
 
   // A kernel that runs for each chunk of a problem is named once.
-  void add_kernel(const char* name, std::initializer_list<int64_t> sizes) {
+  __attribute__((noinline, cold)) void add_kernel(const char* name, std::initializer_list<int64_t> sizes) {
     std::string text = name;
     for (const int64_t& size : sizes) text += (&size == sizes.begin() ? " " : "x") + std::to_string(size);
     if (kernels.find(text) == std::string::npos) kernels += (kernels.empty() ? "" : ", ") + text;

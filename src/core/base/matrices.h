@@ -227,12 +227,14 @@ void with_storage_type(DType dtype, const Visit& visit) {
   }
 }
 
+[[noreturn]] __attribute__((noinline, cold)) inline void refuse_dtype(DType dtype) {
+  throw std::logic_error("sparring: this kernel does not take the dtype " + std::to_string(static_cast<int>(dtype)));
+}
+
 // The same for a kernel that takes only the types in `Taken`. Any other is a fault in its caller's checks.
 template <class... Taken, class Visit>
 void with_type_among(DType dtype, const Visit& visit) {
-  if (!(... || (dtype == kDTypeOf<Taken> && (visit(Taken{}), true)))) {
-    throw std::logic_error("sparring: this kernel does not take the dtype " + std::to_string(static_cast<int>(dtype)));
-  }
+  if (!(... || (dtype == kDTypeOf<Taken> && (visit(Taken{}), true)))) refuse_dtype(dtype);
 }
 template <class Visit>
 void with_float_type(DType dtype, const Visit& visit) {

@@ -15,6 +15,13 @@
 #define SPARRING_INLINE inline __attribute__((always_inline))
 #endif
 
+// For work that is long beside a call: a CPU keeps one copy of it. A GPU's calls would cost registers.
+#ifdef __CUDACC__
+#define SPARRING_COLD SPARRING_INLINE
+#else
+#define SPARRING_COLD inline __attribute__((noinline))
+#endif
+
 #ifdef __CUDA_ARCH__
 #define SPARRING_UNROLL _Pragma("unroll")
 #elif defined(__CUDACC__)

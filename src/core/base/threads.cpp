@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -69,6 +70,16 @@ class ThreadPool {
 int thread_limit(const Context& context) {
   static const int processors = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
   return context.threads > 0 ? context.threads : processors;
+}
+
+void run_tasks(const Context& context, int64_t tasks, int workers, TaskRunner runner) {
+  if (std::min<int64_t>(workers, tasks) <= 1) return runner.run(runner.closure, 0, tasks, 0);
+  const int64_t bundle = std::max<int64_t>(1, tasks / (16 * int64_t{workers}));
+  std::atomic<int64_t> next = 0;
+  run_workers(context, static_cast<int>(std::min<int64_t>(workers, tasks)), [&](int worker) {
+    for (int64_t first = next.fetch_add(bundle); first < tasks; first = next.fetch_add(bundle))
+      runner.run(runner.closure, first, std::min(first + bundle, tasks), worker);
+  });
 }
 
 void run_workers(const Context& context, int count, const std::function<void(int)>& work) {

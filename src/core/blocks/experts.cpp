@@ -24,8 +24,8 @@ void check_formula(const ExpertFormula& formula) {
 }
 
 // The arguments that both directions share.
-struct Layer {
-  Layer(const View& x_view, const ExpertLayer& given)
+struct CheckedExperts {
+  CheckedExperts(const View& x_view, const ExpertLayer& given)
       : arguments{x_view.device}, dtype(x_view.dtype), formula(given.formula) {
     if (x_view.rank != 2) reject("x", "2 axes", std::to_string(x_view.rank));
     if (!is_float(dtype)) reject("x", "a float type", describe(dtype));
@@ -133,7 +133,7 @@ AnyMatrices rows_of(const AnyMatrices& all, int64_t first, int64_t count) {
 
 void experts(const Context& context, const View& x, const ExpertLayer& given, const View& out_view,
              const std::optional<View>& pre_activation) {
-  const Layer layer(x, given);
+  const CheckedExperts layer(x, given);
   const AnyMatrices out = layer.arguments.output("out", out_view, layer.x.shape(), {layer.dtype});
   const AnyMatrices before = layer.pre_activations(pre_activation);
   if (layer.x.rows == 0) return;
@@ -152,7 +152,7 @@ void experts(const Context& context, const View& x, const ExpertLayer& given, co
 
 void experts_backward(const Context& context, const View& x, const ExpertLayer& given, const View& pre_activation,
                       const View& grad_out, const ExpertGradients& gradients) {
-  const Layer layer(x, given);
+  const CheckedExperts layer(x, given);
   const auto& [arguments, dtype] = std::tie(layer.arguments, layer.dtype);
   const int64_t tokens = layer.x.rows, slots = layer.slots.slots, inner = layer.down.weight.columns;
   const auto like = [&](const char* name, const std::optional<View>& view, const AnyMatrices& weight) {

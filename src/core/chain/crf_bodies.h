@@ -29,6 +29,7 @@ struct ApplyRules {
 // [copy, sequence, step]
 template <class T>
 struct ShiftEmissions {
+  static constexpr bool kUsesVectors = true;
   Matrices<const T> emissions;
   Matrices<const uint8_t> mask;
   Matrices<const int64_t> tags;  // [0, sequence, step], or else

@@ -9,6 +9,7 @@ namespace sparring::chains {
 // A live step's marginals are the product of its two messages, over their sum: [0, sequence, place].
 template <class T>
 struct Posterior {
+  static constexpr bool kUsesVectors = true;
   Scores<T> scores;
   ValueKind kind;
   Window<T> window;
@@ -72,6 +73,7 @@ struct Posterior {
 // The Total that arrives at each state of each step with an edge: [sequence, place, state].
 template <class T>
 struct Arrivals {
+  static constexpr bool kUsesVectors = true;
   Scores<T> scores;
   ValueKind kind;
   Window<T> window;
@@ -100,6 +102,7 @@ struct Arrivals {
 // The operands of a log product whose gradient is the edges' marginals: [0, sequence, place].
 template <class T>
 struct EdgeOperands {
+  static constexpr bool kUsesVectors = true;
   Scores<T> scores;
   Window<T> window;
   Matrices<const T> marginals;
@@ -124,6 +127,7 @@ struct EdgeOperands {
 // Sums each matrix of `parts` over its rows: [0, matrix, column].
 template <class T>
 struct AddParts {
+  static constexpr bool kUsesVectors = true;
   Matrices<const T> parts;
   Matrices<T> sums;  // [0, matrix, column]
   bool adds;         // to what `sums` holds

@@ -90,6 +90,7 @@ struct ComposeMaps {
 // What a path takes at each step: [sequence, path, step]. Either result may be absent.
 template <class T>
 struct PathSteps {
+  static constexpr bool kUsesVectors = true;  // it must round as the walks do
   Scores<T> scores;
   Matrices<const int64_t> paths;
   Matrices<int64_t> slots;  // of its transition in the stored matrix, or -1

@@ -63,7 +63,7 @@ struct Walks {
     return ceil_div(steps, pieces) + stretches[0].lead;
   }
 
-  [[nodiscard]] SPARRING_INLINE Route route(int64_t number, int together = 1) const {
+  [[nodiscard]] SPARRING_COLD Route route(int64_t number, int together = 1) const {
     const int which = number >= per_stretch(together) ? 1 : 0;
     const Stretch<T>& stretch = stretches[which];
     int64_t rest = number - which * per_stretch(together), start = 0, piece = stretch.chosen.begin;

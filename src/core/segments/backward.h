@@ -146,7 +146,7 @@ class Backward : public Walk<Value, Crew> {
   }
 
   // Each sum belongs to one member at a time, and the crew has met since it last changed.
-  SPARRING_INLINE void flush(const Crew& crew, int64_t item, T factor, bool has_sums) const {
+  SPARRING_COLD void flush(const Crew& crew, int64_t item, T factor, bool has_sums) const {
     this->for_groups(crew, [&](int group, auto place) {
       const auto hand_over = [&](V* sums, int count, int rows, const AnyMatrices& gradient) {
         for (int row = crew.team.rank; row < count; row += kTeam) {

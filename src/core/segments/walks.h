@@ -84,7 +84,7 @@ class Walk {
   }
 
   // The transitions into each group's labels, or with `outward` those out of them.
-  SPARRING_INLINE void fill_tables(const Crew& crew, int64_t item, bool outward) const {
+  SPARRING_COLD void fill_tables(const Crew& crew, int64_t item, bool outward) const {
     const auto turned = [&](const Parts& parts) {
       return outward ? parts.transitions.transposed() : parts.transitions;
     };
@@ -180,7 +180,7 @@ class Walk {
     return steps;
   }
 
-  [[nodiscard]] SPARRING_INLINE Total<Scalar> closing_total(const Crew& crew, int64_t item) const {
+  [[nodiscard]] SPARRING_COLD Total<Scalar> closing_total(const Crew& crew, int64_t item) const {
     Total<Scalar> total = no_terms<Scalar>();
     for (int label = crew.team.rank; label < model_.labels; label += kTeam)
       add_terms(total, {closing_term<Scalar>(model_, item, label)});

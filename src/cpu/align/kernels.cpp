@@ -9,7 +9,7 @@ namespace sparring::SPARRING_BACKEND {
 
 template <>
 const AlignKernels& kernel_table() {
-  static constexpr AlignKernels kKernels{walk_lattice, flow_back, align::AlignRunners::of<Bodies>()};
+  static constexpr AlignKernels kKernels{walk_lattice, flow_back, kRunners<align::AlignRunners>};
   return kKernels;
 }
 

@@ -6,11 +6,11 @@
 namespace sparring::SPARRING_BACKEND::dots {
 namespace {
 
-using Line = Vec<float>;
+using DotLine = Vec<float>;
 constexpr int kMostRows = 8 * kStripRows, kSumsPitch = kMostTokens + kPanelTokens;
 
 template <bool IsInteger>
-SPARRING_INLINE void add_dots(Line& sums, Line weights, Line tokens) {
+SPARRING_INLINE void add_dots(DotLine& sums, DotLine weights, DotLine tokens) {
   if constexpr (IsInteger) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(tokens));
   } else {
@@ -51,14 +51,14 @@ template <bool IsInteger, int Count>
 void multiply_on_vectors(const Block& block, Prefetcher& shared) {
   Prefetcher prefetcher = shared;
   for (int top = 0; top < block.rows; top += kVectorRows) {
-    Line sums[kVectorRows][Count] = {};
+    DotLine sums[kVectorRows][Count] = {};
     const float *weights = block.strip + top * kStripPitch, *tokens = block.panel;
     const int64_t pitch = block.panel_pitch;
     for (int line = 0; line < block.words; line += kLineWords) {
       prefetcher.step();
 #pragma GCC unroll 2
       for (int word = 0; word < kLineWords; ++word, ++weights, tokens += kPanelTokens) {
-        const Line own[] = {load(tokens), load(tokens + (Count - 1) * pitch)};
+        const DotLine own[] = {load(tokens), load(tokens + (Count - 1) * pitch)};
         SPARRING_UNROLL
         for (int n = 0; n < kVectorRows * Count; ++n)
           add_dots<IsInteger>(sums[n / Count][n % Count], _mm512_set1_ps(weights[n / Count * kStripPitch]),
@@ -68,8 +68,8 @@ void multiply_on_vectors(const Block& block, Prefetcher& shared) {
     SPARRING_UNROLL
     for (int n = 0; n < kVectorRows * Count; ++n) {
       float* const target = block.sums + (top + n / Count) * kSumsPitch + n % Count * kPanelTokens;
-      const Line earlier = block.is_fresh ? Line{} : load(target), sum = sums[n / Count][n % Count];
-      store(target, IsInteger ? reinterpret_bits<Line>(reinterpret_bits<Words<float>>(earlier) +
+      const DotLine earlier = block.is_fresh ? DotLine{} : load(target), sum = sums[n / Count][n % Count];
+      store(target, IsInteger ? reinterpret_bits<DotLine>(reinterpret_bits<Words<float>>(earlier) +
                                                        reinterpret_bits<Words<float>>(sum))
                               : earlier + sum);
     }
@@ -154,15 +154,15 @@ auto kernel_for(bool is_integer, bool has_tiles) {
 }
 
 // The words of a row of x from `word` on, with zeros beyond its end.
-Line read_line(const AnyMatrices& x, int64_t row, int64_t word) {
+DotLine read_line(const AnyMatrices& x, int64_t row, int64_t word) {
   const int64_t size = size_of(x.dtype), column = 4 * word / size, count = at_most(x.columns - column, 64 / size);
-  if (row < 0 || count <= 0) return Line{};
+  if (row < 0 || count <= 0) return DotLine{};
   const auto* const first = static_cast<const char*>(x.block(0, row, column, 1, 1).data);
   if (x.column_stride == 1)
-    return reinterpret_bits<Line>(_mm512_maskz_loadu_epi8(~uint64_t{0} >> (64 - count * size), first));
+    return reinterpret_bits<DotLine>(_mm512_maskz_loadu_epi8(~uint64_t{0} >> (64 - count * size), first));
   std::array<char, 64> bytes{};
   for (int64_t n = 0; n < count; ++n) memcpy(&bytes[n * size], first + n * x.column_stride * size, size);
-  return reinterpret_bits<Line>(bytes);
+  return reinterpret_bits<DotLine>(bytes);
 }
 
 }  // namespace
@@ -176,10 +176,10 @@ Panels pack_panels(const Call& call, const AnyMatrices& x, int64_t panels, int64
                  [&](int64_t panel, int /*worker*/) {
                    int64_t rows[kPanelTokens];
                    for (int n = 0; n < kPanelTokens; ++n) rows[n] = row_of(panel * kPanelTokens + n);
-                   const auto offsets = reinterpret_bits<Line>(_mm512_set1_epi8(-128));
-                   Line excess{};
+                   const auto offsets = reinterpret_bits<DotLine>(_mm512_set1_epi8(-128));
+                   DotLine excess{};
                    for (int64_t first = 0; first < words; first += kLineWords) {
-                     Line square[kPanelTokens];
+                     DotLine square[kPanelTokens];
                      for (int n = 0; n < kPanelTokens; ++n) square[n] = read_line(x, rows[n], first);
                      transpose<float>(square);
                      for (int n = 0; n < kLineWords; ++n) {
@@ -234,7 +234,7 @@ void multiply(const Call& call, const Panels& panels, int64_t groups, int64_t ro
       const auto excess = reinterpret_bits<Words<float>>(load(&panels.lines(first_panel + panel, panels.words, 0)));
       for (float* line = sums + panel * kPanelTokens; line < sums + (end_row - first_row) * kSumsPitch;
            line += kSumsPitch)
-        store(line, reinterpret_bits<Line>(reinterpret_bits<Words<float>>(load(line)) - excess));
+        store(line, reinterpret_bits<DotLine>(reinterpret_bits<Words<float>>(load(line)) - excess));
     }
     finish(group, first_row, {{{1, tokens, end_row - first_row}, 0, 1, kSumsPitch}, sums});
   });

@@ -116,7 +116,7 @@ struct Workspace {
 
 // The largest tiles that give each worker an equal share. Larger tiles pack each operand fewer times.
 template <class T>
-Tile tile_size(Shape out, int workers) {
+SPARRING_COLD Tile tile_size(Shape out, int workers) {
   int64_t down = ceil_div(out.rows, kMostTileRows);
   int64_t across = ceil_div(out.columns, kMostTileColumns<T>);
   const auto is_balanced = [&] {
@@ -237,6 +237,21 @@ SPARRING_INLINE auto into_packed_y(const Workspace<T>& work, int depth) {
   };
 }
 
+// Runs one group of packed rows, which start at row `top` of the tile, against all packed panels.
+template <class Rule, class T>
+SPARRING_COLD void multiply_group(const Workspace<T>& work, int64_t top, int64_t height, int64_t columns, int64_t first,
+                                  int depth) {
+  int64_t row = 0;
+  const auto strips = [&]<int Rows>() {
+    for (; row + Rows <= height; row += Rows) {
+      multiply_strip<Rule, T, Rows>(work, work.packed_x + row * kPackedPitch<T>, top + row, columns, first, depth);
+    }
+  };
+  strips.template operator()<Rule::kRows>();
+  strips.template operator()<2>();
+  strips.template operator()<1>();
+}
+
 // One block of the depth, whose right operand is packed. pack_rows(top, height, depth) puts those rows of the left
 // operand in `work.packed_x`.
 template <class Rule, class T, class PackRows>
@@ -245,15 +260,7 @@ void multiply_packed(const Workspace<T>& work, int64_t rows, int64_t columns, co
   for (int64_t top = 0; top < rows; top += kRowGroup) {
     const int64_t height = std::min<int64_t>(kRowGroup, rows - top);
     pack_rows(top, height, depth);
-    int64_t row = 0;
-    const auto strips = [&]<int Rows>() {
-      for (; row + Rows <= height; row += Rows) {
-        multiply_strip<Rule, T, Rows>(work, work.packed_x + row * kPackedPitch<T>, top + row, columns, first, depth);
-      }
-    };
-    strips.template operator()<Rule::kRows>();
-    strips.template operator()<2>();
-    strips.template operator()<1>();
+    multiply_group<Rule>(work, top, height, columns, first, depth);
   }
 }
 
@@ -338,7 +345,7 @@ SPARRING_INLINE void for_each_cell(const Tile& tile, const Visit& visit) {
 
 // Copies the workspace's cells to a tile of the result, whichever way that runs in memory.
 template <class T>
-void store_cells(const Workspace<T>& work, const Matrices<T>& result) {
+SPARRING_COLD void store_cells(const Workspace<T>& work, const Matrices<T>& result) {
   const Matrices<const T> cells = work.matrix(result.rows, result.columns);
   const bool along_rows = result.runs_along_rows();
   const Matrices<T> target = along_rows ? result : result.transposed();

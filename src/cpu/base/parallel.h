@@ -19,13 +19,10 @@ inline int threads_for(const Call& call, double work) {
 // worker gets a task, and `run` must not throw.
 template <class Run>
 void parallel_tasks(const Call& call, int64_t tasks, int workers, const Run& run) {
-  const int64_t bundle = std::max<int64_t>(1, tasks / (16 * int64_t{workers}));
-  std::atomic<int64_t> next = 0;
-  run_workers(call.context, static_cast<int>(std::min<int64_t>(workers, tasks)), [&](int worker) {
-    for (int64_t first = next.fetch_add(bundle); first < tasks; first = next.fetch_add(bundle)) {
-      for (int64_t task = first; task < std::min(first + bundle, tasks); ++task) run(task, worker);
-    }
-  });
+  const auto run_some = [](const void* closure, int64_t first, int64_t end, int worker) {
+    for (int64_t task = first; task < end; ++task) (*static_cast<const Run*>(closure))(task, worker);
+  };
+  run_tasks(call.context, tasks, workers, {&run, run_some});
 }
 
 // Calls run(matrix, row, first column, end column) on pieces of rows that cover the shape.

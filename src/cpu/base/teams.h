@@ -6,6 +6,14 @@
 #include "cpu/base/parallel.h"
 #include "cpu/base/simd_math.h"
 
+namespace sparring::cpu_scalar {
+
+// A family's runners for the bodies that use no vectors. Its scalar.cpp instantiates this.
+template <class Table>
+const Table& scalar_runners();
+
+}  // namespace sparring::cpu_scalar
+
 namespace sparring::SPARRING_BACKEND {
 
 // The first `count` lanes of the vector at `index`.
@@ -76,7 +84,7 @@ struct Crew {
   void meet() const {}
 };
 
-struct Bodies {
+struct OwnBodies {
   template <class Body>
   static void run(const Call& call, const Work& work, const Body& body) {
     const Shape shape = work.items;
@@ -106,5 +114,24 @@ struct Bodies {
     }
   }
 };
+
+template <class Body>
+concept UsesVectors = requires { Body::kUsesVectors; };
+
+// For the family whose Runners are `Table`.
+template <class Table>
+struct Bodies {
+  template <class Body>
+  static void run(const Call& call, const Work& work, const Body& body) {
+    if constexpr (UsesVectors<Body>) {
+      OwnBodies::run(call, work, body);
+    } else {
+      cpu_scalar::scalar_runners<Table>()(call, work, body);
+    }
+  }
+};
+
+template <class Table>
+inline constexpr Table kRunners = Table::template of<Bodies<Table>>();
 
 }  // namespace sparring::SPARRING_BACKEND

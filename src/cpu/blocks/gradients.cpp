@@ -111,7 +111,7 @@ const BlockKernels& kernel_table() {
                                          blocks::gate_slots,
                                          nullptr,
                                          [](DType dtype) { return dtype != DType::float64; },
-                                         decltype(BlockKernels::run)::of<Bodies>()};
+                                         decltype(BlockKernels::run)::of<OwnBodies>()};
   return kKernels;
 }
 

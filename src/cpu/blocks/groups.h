@@ -25,7 +25,7 @@ struct Piece {
 
   // `tile` is [route of the piece, output from `top`], and `sums` has a row for each route.
   template <class T>
-  void store_sums(const Matrices<const T>& tile, const Matrices<T>& sums, int64_t top) const {
+  SPARRING_COLD void store_sums(const Matrices<const T>& tile, const Matrices<T>& sums, int64_t top) const {
     for_each_vector<T>(tile, 0, [&](Vec<T> values, int64_t n, int64_t row) {
       store(&sums(0, entries[n].route, top + row), 1, lanes_at<T>(row, tile.columns), values);
     });
@@ -37,7 +37,7 @@ void multiply_by_dots(const Call& call, const BlockProduct& problem, std::span<c
                       const Matrices<float>& sums);
 
 // The routes that use a block, by group and then by number. They are the first row's columns.
-inline Held<Matrices<Entry>> sort_routes(const Call& call, const Choices& choices) {
+SPARRING_COLD Held<Matrices<Entry>> sort_routes(const Call& call, const Choices& choices) {
   constexpr int kDigitBits = 10;
   Held<Matrices<Entry>> sorted = call.scratch<Entry>({1, 2, at_least<int64_t>(choices.routes(), 1)});
   Entry* spare = &sorted(0, 1, 0);

@@ -177,7 +177,7 @@ void multiply_groups(const Call& call, const BlockProduct& problem, const Matric
 
 // Adds the rows of each output's routes in order, and finishes it. Absent `sums` are 0.
 template <class T>
-void finish_outputs(const Call& call, const BlockProduct& problem, const Matrices<T>& sums) {
+SPARRING_COLD void finish_outputs(const Call& call, const BlockProduct& problem, const Matrices<T>& sums) {
   constexpr int kRun = 32;  // vectors
   const Gate& in = problem.choices.in;
   const Gate& out = problem.choices.out;
@@ -214,7 +214,7 @@ void finish_outputs(const Call& call, const BlockProduct& problem, const Matrice
 }
 
 template <class T>
-void probe_routes(const Call& call, const BlockProduct& problem, const Matrices<T>& sums) {
+SPARRING_COLD void probe_routes(const Call& call, const BlockProduct& problem, const Matrices<T>& sums) {
   const Gate& in = problem.choices.in;
   const int workers = threads_for(call, 2.0 * static_cast<double>(sums.count()));
   parallel_tasks(call, problem.choices.examples, workers, [&](int64_t example, int /*worker*/) {

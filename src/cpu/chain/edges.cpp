@@ -116,7 +116,7 @@ class PartSum {
     });
   }
 
-  void add_directly(const Edge* edges, int count) const {
+  SPARRING_COLD void add_directly(const Edge* edges, int count) const {
     const CellRow<T> sources = sources_.from(packed_.margin());
     for (const Edge& edge : std::span(edges, count)) {
       Team{}.over<T>({0, scores_.states()},
@@ -149,7 +149,7 @@ class PartSum {
     }
   }
 
-  void write(int64_t matrix, bool adds) const {
+  SPARRING_COLD void write(int64_t matrix, bool adds) const {
     for (int64_t place = 0; products_ && place < packed_.size(); place += kLanes<T>) {
       const Linear factored = packed_.factor_at(place) * products_.template load<Linear>(Whole{place});
       store(sums_ + place, load(sums_ + place) + last_part_of(factored));

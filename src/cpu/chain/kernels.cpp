@@ -23,7 +23,7 @@ int64_t pieces(const Call& call, const Scores<T>& scores, ValueKind kind, int64_
 }
 
 template <class T>
-constexpr Kernels<T> kKernels{pieces<T>, walk<T>, sum_edges<T>, follow<T>, ChainRunners<T>::template of<Bodies>()};
+constexpr Kernels<T> kKernels{pieces<T>, walk<T>, sum_edges<T>, follow<T>, kRunners<ChainRunners<T>>};
 
 }  // namespace
 }  // namespace chain

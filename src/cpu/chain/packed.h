@@ -118,7 +118,7 @@ class Packed {
   using Linear = typename Value::Linear;
 
   // Transitions that are `reused` for many steps are factored, or else kept as values.
-  Packed(Arena<T>& arena, int64_t states, Diagonals band, bool reused)
+  SPARRING_COLD Packed(Arena<T>& arena, int64_t states, Diagonals band, bool reused)
       : states_(states),
         diagonals_(band.reach(Interval::of(0)) & Interval{1 - states, states}),
         is_banded_(band.is_banded()),
@@ -141,13 +141,13 @@ class Packed {
   [[nodiscard]] int64_t margin() const { return is_banded_ ? width() : 0; }
 
   // Must come before the first `pack`, which leaves a band's absent entries alone.
-  void clear() const {
+  SPARRING_COLD void clear() const {
     std::fill_n(scores_.data, size(), -kInfinity<T>);
     if (Value::kKind == ValueKind::tangent) std::fill_n(scores_.plane(1), size(), 0);
   }
 
   // The matrices are [from, to], and the second may be absent.
-  void pack(const Matrices<const T>& scores, const Matrices<const T>& tangents) const {
+  SPARRING_COLD void pack(const Matrices<const T>& scores, const Matrices<const T>& tangents) const {
     pack_plane(scores, scores_.data);
     if (Value::kKind == ValueKind::tangent && tangents) pack_plane(tangents, scores_.plane(1));
     for (int64_t column = 0; is_factored_ && column < columns(); ++column) factor(column);
@@ -201,7 +201,7 @@ class Packed {
                      Value::kKind == ValueKind::tangent ? load(scores_.plane(1) + place) : Vec<T>{});
   }
 
-  void pack_plane(const Matrices<const T>& matrix, T* plane) const {
+  SPARRING_COLD void pack_plane(const Matrices<const T>& matrix, T* plane) const {
     if (is_banded_)
       return for_each_entry(
           [&](int64_t place, int64_t source, int64_t target) { plane[place] = matrix(0, source, target); });
@@ -234,9 +234,21 @@ class Packed {
   T* tops_;
 };
 
+// These two take copies, so that the caller's own may stay in registers.
+template <class Scalar, class T>
+SPARRING_COLD void store_start(const Walk<T> walk, const CellRow<T> vector) {
+  for (int state = 0; state < walk.walks.scores.states(); ++state)
+    vector.store(Single{state}, walk.template start<Scalar>(walk.start_state, state));
+}
+template <class Scalar, class T>
+SPARRING_COLD void finish_from(const Walk<T> walk, const CellRow<T> vector, const Level<double> taken) {
+  for (int state = 0; walk.walks.ends && state < walk.walks.scores.states(); ++state)
+    walk.finish(walk.start_state, state, vector.template load<Scalar>(Single{state}), taken);
+}
+
 // Sets a row of values, and `margin` more on each side, to zero.
 template <class Value, class T>
-void clear_values(const CellRow<T>& row, int64_t width, int64_t margin) {
+SPARRING_COLD void clear_values(const CellRow<T>& row, int64_t width, int64_t margin) {
   for (int64_t place = -margin; place < width + margin; place += kLanes<T>) row.store(Whole{place}, Value::zero());
 }
 

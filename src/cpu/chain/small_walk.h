@@ -23,8 +23,7 @@ class SmallWalk {
     T planes[kPlanes<Value, T> * kWidth];
     const CellRow<T> spilled(planes, kWidth);
     clear_values<Value>(spilled, kWidth, 0);
-    for (int state = 0; state < states_; ++state)
-      spilled.store(Single{state}, walk_.template start<Scalar>(walk_.start_state, state));
+    store_start<Scalar>(walk_, spilled);
     Value vector[Columns];
     for_each([&](int n, Lanes at) { vector[n] = spilled.template load<Value>(Whole{at.index}); });
 
@@ -52,8 +51,7 @@ class SmallWalk {
       if (states_ < kWidth) last = first_lanes<T>(states_ - kWidth + kLanes<T>) ? last : splat(-kInfinity<T>);
     }
     for_each([&](int n, Lanes at) { spilled.store(Whole{at.index}, vector[n]); });
-    for (int state = 0; state < states_; ++state)
-      walk_.finish(walk_.start_state, state, spilled.template load<Scalar>(Single{state}), taken);
+    finish_from<Scalar>(walk_, spilled, taken);
   }
 
  private:

@@ -39,7 +39,7 @@ class Group {
     int64_t turns = 0;
     for (int n = 0; n < count; ++n) {
       const int64_t place = n * (width_ + 2 * packed_.margin()) + packed_.margin();
-      start(members.emplace_back(Member{{walks_, walks_.route(numbers.begin + n)}, vectors_.from(place)}));
+      enlist(members, numbers.begin + n, vectors_.from(place));
       turns = at_least(turns, members[n].walk.steps.size() + 1);
     }
     for (int64_t turn = 0; turn < turns; ++turn) {
@@ -56,18 +56,14 @@ class Group {
       if (movers > 0) move(moving, movers, turn);
       for (int n = 0; n < movers; ++n) emit(*moving[n], moved_.from(n * width_), turn, true);
     }
-    for (int n = 0; n < count && walks_.ends; ++n) {
-      const Member& own = members[n];
-      for (int state = 0; state < states_; ++state)
-        own.walk.finish(own.walk.start_state, state, own.vector.template load<Scalar>(Single{state}), own.taken);
-    }
+    for (const Member& own : members) finish_from<Scalar>(own.walk, own.vector, own.taken);
   }
 
  private:
-  void start(Member& own) const {
+  SPARRING_COLD void enlist(std::vector<Member>& members, int64_t number, const CellRow<T>& vector) const {
+    Member& own = members.emplace_back(Member{{walks_, walks_.route(number)}, vector});
     clear_values<Value>(own.vector, width_, packed_.margin());
-    for (int state = 0; state < states_; ++state)
-      own.vector.store(Single{state}, own.walk.template start<Scalar>(own.walk.start_state, state));
+    store_start<Scalar>(own.walk, own.vector);
     Level<Vec<T>> highest = Value::zero().level();
     for (int64_t state = 0; state < states_; state += kLanes<T>)
       highest = higher_level<Value>(highest, own.vector.template load<Value>(Whole{state}).level());

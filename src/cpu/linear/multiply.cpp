@@ -16,7 +16,7 @@ using PlaceOf = int64_t (*)(int64_t column, bool for_terms);
 
 // x in the compute type and the reader's order of columns, with zeros up to `tokens` and `columns`.
 template <class T>
-Held<Matrices<T>> arrange(const Call& call, const AnyMatrices& x, int64_t tokens, int64_t columns, PlaceOf place_of,
+SPARRING_COLD Held<Matrices<T>> arrange(const Call& call, const AnyMatrices& x, int64_t tokens, int64_t columns, PlaceOf place_of,
                           bool for_terms) {
   constexpr int kPeriod = BitmapTile::kColumns;
   uint8_t places[kPeriod];
@@ -76,6 +76,35 @@ void add_terms(const Reader& shared_reader, const Matrices<T>& x, int64_t top, i
   }
 }
 
+// Adds the lanes of sums[row][token] to totals[token][row].
+template <class T, bool Integers>
+SPARRING_COLD void add_lanes(const Vec<T>* sums, int64_t height, int tokens, double (*totals)[kBandRows]) {
+  for (int64_t row = 0; row < height; ++row) {
+    for (int token = 0; token < tokens; ++token, ++sums) {
+      if constexpr (Integers) {
+        for (int lane = 0; lane < kLanes<T>; ++lane) totals[token][row] += (*sums)[lane];
+      } else {
+        totals[token][row] += across_lanes<T>(*sums, std::plus{})[0];
+      }
+    }
+  }
+}
+
+template <class T, bool Integers>
+SPARRING_COLD void finish_band(const Linear& problem, const double (*totals)[kBandRows], int64_t top, int64_t height) {
+  for (int64_t token = 0; token < problem.x.rows; ++token) {
+    for (int64_t row = 0; row < height; row += kLanes<T>) {
+      Vec<T> sums;
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        const double total = totals[token][row + lane];
+        sums[lane] =
+            Integers ? reinterpret_bits<T>(static_cast<Int<T>>(static_cast<int64_t>(total))) : static_cast<T>(total);
+      }
+      finish_vector<T>(problem.epilogue, Integers, sums, token, top + row);
+    }
+  }
+}
+
 template <int Tokens, class Reader>
 void stream_weight(const Call& call, const Reader& reader, const Linear& problem) {
   using T = typename Reader::T;
@@ -91,27 +120,9 @@ void stream_weight(const Call& call, const Reader& reader, const Linear& problem
     for (int64_t first = 0; first < columns; first += kLongestRun) {
       Vec<T> sums[kBandRows][Tokens] = {};
       add_terms<Tokens>(reader, x, top, height, first, std::min(first + kLongestRun, columns), sums);
-      for (int64_t n = 0; n < height * Tokens; ++n) {
-        const Vec<T> lanes = sums[n / Tokens][n % Tokens];
-        double& total = totals[n % Tokens][n / Tokens];
-        if constexpr (kIntegers) {
-          for (int lane = 0; lane < kLanes<T>; ++lane) total += lanes[lane];
-        } else {
-          total += across_lanes<T>(lanes, std::plus{})[0];
-        }
-      }
+      add_lanes<T, kIntegers>(&sums[0][0], height, Tokens, totals);
     }
-    for (int64_t token = 0; token < problem.x.rows; ++token) {
-      for (int64_t row = 0; row < height; row += kLanes<T>) {
-        Vec<T> sums;
-        for (int lane = 0; lane < kLanes<T>; ++lane) {
-          const double total = totals[token][row + lane];
-          sums[lane] =
-              kIntegers ? reinterpret_bits<T>(static_cast<Int<T>>(static_cast<int64_t>(total))) : static_cast<T>(total);
-        }
-        finish_vector<T>(problem.epilogue, kIntegers, sums, token, top + row);
-      }
-    }
+    finish_band<T, kIntegers>(problem, totals, top, height);
   });
 }
 
@@ -130,7 +141,7 @@ using ReadRows = std::function<void(int64_t, int64_t, int64_t, int, T*)>;
 
 // The weight is the nest's left operand, so a tile is [rows, tokens].
 template <class T>
-void multiply_in_tiles(const Call& call, const Linear& problem, const Matrices<const T>& x,
+SPARRING_COLD void multiply_in_tiles(const Call& call, const Linear& problem, const Matrices<const T>& x,
                        const ReadRows<T>& read_rows) {
   const bool integers = problem.x.dtype == DType::int8;
   for_each_tile<T>(call, {1, problem.weight.rows, x.rows}, x.columns, [&](const Tile& tile, const Workspace<T>& work) {

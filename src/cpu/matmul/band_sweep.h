@@ -8,12 +8,12 @@
 namespace sparring::SPARRING_BACKEND {
 
 // The lanes of a vector that are inside a band.
-struct Lanes {
+struct BandLanes {
   int first;
   int end;
 
   template <class T>
-  SPARRING_INLINE static Lanes of(const Diagonals& band, int64_t row, int64_t column, int64_t columns) {
+  SPARRING_INLINE static BandLanes of(const Diagonals& band, int64_t row, int64_t column, int64_t columns) {
     const Interval inside = band.columns_of(row, columns);
     const auto first = static_cast<int>(std::clamp<int64_t>(inside.begin - column, 0, kLanes<T>));
     return {first, static_cast<int>(std::clamp<int64_t>(inside.end - column, first, kLanes<T>))};
@@ -28,7 +28,7 @@ struct Lanes {
 // One vector of one row.
 struct Spot {
   int64_t matrix, row, column;
-  Lanes lanes;
+  BandLanes lanes;
 
   template <class T>
   [[nodiscard]] SPARRING_INLINE auto load(const Matrices<T>& array) const {
@@ -66,7 +66,7 @@ struct Strip {
   template <class Visit>
   SPARRING_INLINE void each_row(const Visit& visit) const {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      visit(row - rows.begin, Spot{matrix, row, column, Lanes::of<T>(bands.out, row, column, columns)});
+      visit(row - rows.begin, Spot{matrix, row, column, BandLanes::of<T>(bands.out, row, column, columns)});
     }
   }
 
@@ -80,7 +80,7 @@ struct Strip {
     for (int64_t start = all.begin; start < all.end; start += kBlockDepth) {
       const Interval block = all & Interval{start, start + kBlockDepth};
       for (int64_t k = start; k < block.end; ++k) {
-        const Lanes lanes = Lanes::of<T>(bands.b, k, column, columns);
+        const BandLanes lanes = BandLanes::of<T>(bands.b, k, column, columns);
         packed[k - start] = pack(Spot{matrix, k, column, lanes});
         present[k - start] = lanes.mask<T>();
       }

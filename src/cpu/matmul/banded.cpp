@@ -159,7 +159,7 @@ SPARRING_INLINE Vec<T> factor_at(const Matrices<const T>& factor, int64_t matrix
 
 // A strip of to_b: its rows are k, and its terms run over i.
 template <class T>
-void sum_over_rows(const Marginals<T>& problem, const Strip<T>& strip) {
+void sum_strip_over_rows(const Marginals<T>& problem, const Strip<T>& strip) {
   RowStates<Vec<T>> scores;
   Totals<T> totals;
   strip.each_row([&](int64_t n, const Spot& spot) {
@@ -180,7 +180,7 @@ void sum_over_rows(const Marginals<T>& problem, const Strip<T>& strip) {
 }
 
 template <class T>
-void sum_over_depth(const Marginals<T>& problem, const Strip<T>& strip) {
+void sum_strip_over_depth(const Marginals<T>& problem, const Strip<T>& strip) {
   struct Packed {
     Vec<T> score, factor;
   };
@@ -233,11 +233,11 @@ void band_marginals(const Call& call, const Marginals<T>& problem, const Bands& 
   for (const auto& [side, pattern] : {std::pair(problem, bands), std::pair(problem.transposed(), bands.transposed())}) {
     if (!side.to_b) continue;
     for_each_strip<T>(call, side.to_b, side.a.rows, pattern.toward_b(),
-                      [&, &own = side](const Strip<T>& strip) { sum_over_rows(own, strip); });
+                      [&, &own = side](const Strip<T>& strip) { sum_strip_over_rows(own, strip); });
   }
   if (!problem.to_out) return;
   for_each_strip<T>(call, problem.to_out, problem.a.columns, bands,
-                    [&](const Strip<T>& strip) { sum_over_depth(problem, strip); });
+                    [&](const Strip<T>& strip) { sum_strip_over_depth(problem, strip); });
 }
 
 template void band_product(const Call&, Semiring, const Product<float>&, const Bands&);

@@ -1,10 +1,11 @@
-// The max and min products, and their gradient.
+// The max and min products.
 #include "core/math/semirings.h"
 #include "core/matmul/entry_points.h"
 #include "cpu/base/across.h"
 #include "cpu/base/lines.h"
 #include "cpu/base/simd_math.h"
 #include "cpu/matmul/across.h"
+#include "cpu/matmul/scalar.h"
 
 namespace sparring::SPARRING_BACKEND {
 namespace {
@@ -73,27 +74,49 @@ struct NanRule : BestRule<S, T> {
   }
 };
 
+// What differs among the semirings, so that they share the code that packs and stores.
+template <class T>
+struct Selection {
+  using Group = decltype(&multiply_group<SumRule<T>, T>);
+  Group multiply, find_nan;
+  bool (Specials<T>::*can_make_nan)(const Specials<T>&) const;
+
+  template <class S, template <class, class> class Rule>
+  static constexpr Selection of() {
+    return {multiply_group<Rule<S, T>, T>, multiply_group<NanRule<S, T>, T>, &Specials<T>::template can_make_nan<S>};
+  }
+};
+
 // Leaves the tile in the workspace.
-template <class S, class T, class Rule>
-void select_cells(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
+template <class T>
+SPARRING_COLD void select_cells(const Selection<T>& selection, const Product<T>& product, const Tile& tile,
+                                const Workspace<T>& work) {
   tile.prefetch_next(product.a, product.b, product.out);
   const Matrices<const T> a = tile.rows_of(product.a);
   const Matrices<const T> b = tile.columns_of(product.b);
   for (int64_t first = 0; first < a.columns; first += kBlockDepth) {
-    Specials<T> left;
+    const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, a.columns - first));
     Specials<T> right;
-    multiply_block<Rule>(
-        work, a, [&](Vec<T> values, int64_t, int64_t) { return left.watch(values); }, b,
-        [&](Vec<T> values, int64_t, int64_t) { return right.watch(values); }, first);
-    if (left.template can_make_nan<S>(right)) {
-      multiply_block<NanRule<S, T>>(work, a, Unchanged{}, b, Unchanged{}, first);
+    const auto put_x = into_packed_x(work);
+    const auto put_y = into_packed_y(work, depth);
+    for_each_vector<T>(b.block(0, first, 0, depth, b.columns), 0,
+                       [&](Vec<T> values, int64_t k, uint64_t column) { put_y(right.watch(values), k, column); });
+    for (int64_t top = 0; top < a.rows; top += kRowGroup) {
+      const int64_t height = std::min<int64_t>(kRowGroup, a.rows - top);
+      Specials<T> left;
+      for_each_vector<T>(a.block(0, top, first, height, depth), 0,
+                         [&](Vec<T> values, int64_t row, int64_t k) { put_x(left.watch(values), row, k); });
+      selection.multiply(work, top, height, b.columns, first, depth);
+      // The copies keep the watchers' addresses private, and so the watchers in registers.
+      if ((Specials<T>(left).*selection.can_make_nan)(Specials<T>(right)))
+        selection.find_nan(work, top, height, b.columns, first, depth);
     }
   }
 }
 
 template <class S, class T>
 void select_tile_into(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
-  select_cells<S, T, BestRule<S, T>>(product, tile, work);
+  select_cells(Selection<T>::template of<S, BestRule>(), product, tile, work);
   const Matrices<T> out = tile.of(product.out);
   for_each_cell<T>(tile, [&](int64_t row, int64_t column) {
     __builtin_prefetch(&out(0, row, column) + 4 * out.row_stride);
@@ -101,9 +124,9 @@ void select_tile_into(const Product<T>& product, const Tile& tile, const Workspa
   });
 }
 
-template <class S, class T, class Rule>
-void select_tile(const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
-  select_cells<S, T, Rule>(product, tile, work);
+template <class T>
+void select_tile(const Selection<T>& selection, const Product<T>& product, const Tile& tile, const Workspace<T>& work) {
+  select_cells(selection, product, tile, work);
   const Matrices<T> out = tile.of(product.out);
   const Matrices<T> value = tile.of(product.saved.value);
   const Matrices<int64_t> indices = tile.of(product.indices);
@@ -138,69 +161,36 @@ void select_line(const Product<T>& product, const Line<T>& line, int64_t matrix,
   if (product.indices) product.indices(matrix, row, column) = is_nan(best) ? -1 : winner;
 }
 
-template <class S, class T>
-void select(const Call& call, const Product<T>& product) {
-  const auto on_line = [&](const Line<T>& line, int64_t matrix, int64_t row, int64_t column) {
-    select_line<S>(product, line, matrix, row, column);
-  };
-  run_product<T>(call, product, on_line,
-                 product.indices ? select_tile<S, T, WinnerRule<S, T>> : select_tile<S, T, BestRule<S, T>>);
-}
-
-// Each task owns whole rows of grad_a or whole columns of grad_b, so the order of additions is fixed.
-template <class S, class T>
-void scatter_strips(const Call& call, const Scatter<T>& problem, const Bands& bands, int64_t height, int64_t width) {
-  const Shape out = problem.indices.shape();
-  const int64_t down = ceil_div(out.rows, height);
-  const int64_t across = ceil_div(out.columns, width);
-  const int workers =
-      threads_for(call, 64.0 * static_cast<double>(out.batch * out.rows * std::min(out.columns, bands.out.width())));
-  parallel_tasks(call, out.batch * down * across, workers, [&](int64_t task, int) {
-    const Scatter<T> local = problem;
-    const int64_t matrix = task / across / down;
-    const int64_t top = task / across % down * height;
-    const Interval strip{task % across * width, (task % across + 1) * width};
-    const Interval rows = Interval{top, std::min(top + height, out.rows)} & bands.out.transposed().reach(strip);
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Interval columns = strip & bands.out.columns_of(row, out.columns);
-      for (int64_t column = columns.begin; column < columns.end; ++column) {
-        const auto [first, end] = bands.terms(Interval::of(row), Interval::of(column), local.a.columns);
-        local.template pass_on<S>(matrix, row, column, first, end, [](T& element, T amount) { element += amount; });
-      }
-    }
-  });
-}
-
 }  // namespace
 
 template <class T>
 void select_product(const Call& call, Semiring semiring, const Product<T>& product) {
   if (runs_across_batch(product.out, product.depth())) return select_across(call, semiring, product);
-  with_selection(semiring, [&]<class S>(S) { select<S>(call, product); });
+  Selection<T> selection{};
+  decltype(&select_line<MaxPlus, T>) run_line = nullptr;
+  with_selection(semiring, [&]<class S>(S) {
+    selection = product.indices ? Selection<T>::template of<S, WinnerRule>() : Selection<T>::template of<S, BestRule>();
+    run_line = select_line<S, T>;
+  });
+  run_product<T>(
+      call, product, [&](const Line<T>& line, auto... place) { run_line(product, line, place...); },
+      [&](const Product<T>& oriented, const Tile& tile, const Workspace<T>& work) {
+        select_tile(selection, oriented, tile, work);
+      });
 }
 
 template <class T>
 void select_into(const Call& call, Semiring semiring, const Product<T>& product) {
   call.note("packed tiles");
-  with_selection(semiring, [&]<class S>(S) {
-    for_each_tile<T>(call, product.out, product.depth(),
-                     [&](const Tile& tile, const Workspace<T>& work) { select_tile_into<S>(product, tile, work); });
-  });
+  decltype(&select_tile_into<MaxPlus, T>) run = nullptr;
+  with_selection(semiring, [&]<class S>(S) { run = select_tile_into<S, T>; });
+  for_each_tile<T>(call, product.out, product.depth(),
+                   [&](const Tile& tile, const Workspace<T>& work) { run(product, tile, work); });
 }
 
 template <class T>
 void scatter(const Call& call, Semiring semiring, const Scatter<T>& problem, const Bands& bands) {
-  constexpr int64_t kStrip = 64;
-  const Shape out = problem.indices.shape();
-  with_selection(semiring, [&]<class S>(S) {
-    if (std::max(out.rows, out.columns) <= kStrip)
-      return scatter_strips<S>(call, problem, bands, out.rows, out.columns);
-    Scatter<T> to_a = problem;
-    Scatter<T> to_b = problem;
-    to_a.grad_b = to_b.grad_a = {};
-    if (problem.grad_a) scatter_strips<S>(call, to_a, bands, kStrip, out.columns);
-    if (problem.grad_b) scatter_strips<S>(call, to_b, bands, out.rows, kStrip);
-  });
+  cpu_scalar::pass_to_winners(call, semiring, problem, bands);
 }
 
 template void select_product(const Call&, Semiring, const Product<float>&);

@@ -96,7 +96,7 @@ void backward(const Call& call, const Model& model) {
 
 template <>
 const SegmentKernels& kernel_table() {
-  static constexpr SegmentKernels kKernels{forward, backward, decltype(SegmentKernels::run)::of<Bodies>()};
+  static constexpr SegmentKernels kKernels{forward, backward, kRunners<decltype(SegmentKernels::run)>};
   return kKernels;
 }
 

@@ -224,7 +224,7 @@ void run_pass(const Call& call, const Parse& parse) {
 
 template <>
 const TreeKernels& kernel_table() {
-  static constexpr TreeKernels kKernels{run_pass<false>, run_pass<true>, decltype(TreeKernels::run)::of<Bodies>()};
+  static constexpr TreeKernels kKernels{run_pass<false>, run_pass<true>, kRunners<decltype(TreeKernels::run)>};
   return kKernels;
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/base/entry_points.h"
 #include "cuda/base/current_device.h"
+#include "cuda/base/fitness.h"
 #include "cuda/base/runtime.cuh"
 
 namespace sparring::cuda {
@@ -21,7 +22,17 @@ bool portable_path_is_forced() {
   return !forced.empty();
 }
 
+// As `cuda_architectures()` gives them. It is set when the library is loaded.
+const char* built_architectures = "";
+
+void refuse_if(const std::string& obstacle) {
+  if (!obstacle.empty()) throw std::runtime_error("sparring: " + obstacle);
+}
+
 Gpu describe_gpu(int device_index) {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "query the driver");
+  refuse_if(driver_obstacle(driver, CUDART_VERSION));
   const auto attribute = [&](cudaDeviceAttr name) {
     int value = 0;
     check(cudaDeviceGetAttribute(&value, name, device_index), "query the device");
@@ -29,9 +40,7 @@ Gpu describe_gpu(int device_index) {
   };
   const int capability =
       10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
-  if (capability < 80) {
-    throw std::runtime_error("sparring: expected a GPU of sm_80 or later, got sm_" + std::to_string(capability));
-  }
+  refuse_if(gpu_obstacle(capability, built_architectures, driver, CUDART_VERSION));
   return {attribute(cudaDevAttrMultiProcessorCount), !portable_path_is_forced() && SPARRING_HOPPER && capability == 90,
           attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio) <= 4,
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
@@ -116,8 +125,11 @@ const Gpu& gpu(int device_index) {
 
 }  // namespace sparring::cuda
 
-extern "C" SPARRING_API const sparring::Backend* sparring_cuda_backend() {
+// Null for a caller of another version, whose tables may differ.
+extern "C" SPARRING_API const sparring::Backend* sparring_cuda_backend(const char* version, const char* architectures) {
   using namespace sparring::cuda;
+  if (std::string_view(version) != SPARRING_VERSION) return nullptr;
+  built_architectures = architectures;
   static constexpr sparring::Backend kBackend{
       .path = path,
       .enter_device = enter,

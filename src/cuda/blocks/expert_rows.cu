@@ -7,7 +7,7 @@
 namespace sparring::cuda::blocks {
 namespace {
 
-constexpr int kWarps = kThreads / kWarp;
+constexpr int kRowWarps = kThreads / kWarp;
 constexpr int kPiece = 8;
 
 // A warp has a slot. Every array's rows are contiguous, and start at multiples of Width.
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 void gate_slots(const Call& call, const SlotGating& gating) {
   const auto inner = static_cast<int>(gating.before.columns / (gating.formula.gate == GateRows::none ? 1 : 2));
-  const Grid grid = early(call, {ceil_div(gating.before.rows, kWarps)});
+  const Grid grid = early(call, {ceil_div(gating.before.rows, kRowWarps)});
   with_float_type(gating.before.dtype, [&]<class Element>(Element) {
     const auto run = [&]<int Width>() {
       gating.is_backward ? launch<gate_kernel<Element, Width, true>>(call, grid, gating, inner)
@@ -158,7 +158,7 @@ void add_slots(const Call& call, const ExpertPass& pass, const AnyMatrices& rows
                         has_whole_pieces(pass.out) && (!pass.second.bias || has_whole_pieces(pass.second.bias))};
   const Numbering warps({1, pass.out.rows, ceil_div(pass.out.columns, kWarp * kPiece)});
   with_half_type(rows.dtype, [&]<class Element>(Element) {
-    launch<add_slots_kernel<Element>>(call, early(call, {ceil_div(warps.count(), kWarps)}), problem, warps);
+    launch<add_slots_kernel<Element>>(call, early(call, {ceil_div(warps.count(), kRowWarps)}), problem, warps);
   });
 }
 

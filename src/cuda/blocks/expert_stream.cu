@@ -109,7 +109,7 @@ __device__ __forceinline__ void finish(const StreamedProduct& job, int expert, i
 // The order of the terms within a batch is free, as long as x's is the same. So a lane's pieces are its fragments.
 template <class Element, bool IsFloat8>
 __global__ void __launch_bounds__(kStreamWarps* kWarp, blocks_at_once(IsFloat8))
-    stream_kernel(const __grid_constant__ StreamedProduct job) {
+    expert_stream_kernel(const __grid_constant__ StreamedProduct job) {
   __shared__ int all_members[kStreamWarps][kStreamedMembers];
   __shared__ float4 parts[kStreamWarps][kWarp];
   // The second product starts once the first has waited, so it may read all but the first's results at once.
@@ -224,8 +224,8 @@ void stream_product(const Call& call, const ExpertPass& pass, bool is_first, con
   job.route_blocks = static_cast<int>(ceil_div(tiles << job.split_bits, kStreamWarps));
   const Grid grid = early(call, {int64_t{job.routes} * job.route_blocks, kStreamWarps * kWarp});
   with_half_type(out.dtype, [&]<class Element>(Element) {
-    projection.scales ? launch<stream_kernel<Element, true>>(call, grid, job)
-                      : launch<stream_kernel<Element, false>>(call, grid, job);
+    projection.scales ? launch<expert_stream_kernel<Element, true>>(call, grid, job)
+                      : launch<expert_stream_kernel<Element, false>>(call, grid, job);
   });
 }
 

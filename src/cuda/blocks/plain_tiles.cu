@@ -10,7 +10,7 @@ constexpr int kTileThreads = 128;
 constexpr int kRows = kPlainTile.members;
 constexpr int kColumns = kPlainTile.columns;
 constexpr int kWarpRows = kRows / (kTileThreads / kWarp);
-constexpr int kLaneColumns = kColumns / kWarp;
+constexpr int kTileLaneColumns = kColumns / kWarp;
 template <class T>
 constexpr int kDepth = 128 / sizeof(T);
 
@@ -24,7 +24,7 @@ struct alignas(16) Step {
 
 // Adds `depth` terms to the first Columns of this thread's columns.
 template <int Columns, bool Scaled, class T>
-__device__ __forceinline__ void add_step(T (&sums)[kWarpRows][kLaneColumns], const Step<T>& step, int top, int depth) {
+__device__ __forceinline__ void add_step(T (&sums)[kWarpRows][kTileLaneColumns], const Step<T>& step, int top, int depth) {
   T parts[kWarpRows][Columns] = {};
 #pragma unroll 8
   for (int k = 0; k < depth; ++k) {
@@ -44,7 +44,7 @@ __device__ __forceinline__ void add_step(T (&sums)[kWarpRows][kLaneColumns], con
 // Leaves in `sums` this thread's part of a tile of `rows` by `columns`. load(step, first, depth) starts the copies of
 // one step. What it leaves out beyond the tile's edges reaches no result.
 template <class T, bool Scaled, class Load>
-__device__ __forceinline__ void multiply_steps(T (&sums)[kWarpRows][kLaneColumns], int rows, int columns, int depth,
+__device__ __forceinline__ void multiply_steps(T (&sums)[kWarpRows][kTileLaneColumns], int rows, int columns, int depth,
                                                const Load& load) {
   __shared__ Step<T> steps[2];
   const int top = threadIdx.x / kWarp * kWarpRows;
@@ -63,21 +63,21 @@ __device__ __forceinline__ void multiply_steps(T (&sums)[kWarpRows][kLaneColumns
     } else if (columns <= 2 * kWarp) {
       add_step<2, Scaled>(sums, steps[turn], top, count);
     } else {
-      add_step<kLaneColumns, Scaled>(sums, steps[turn], top, count);
+      add_step<kTileLaneColumns, Scaled>(sums, steps[turn], top, count);
     }
   }
 }
 
 // member_of(row) describes a row of the tile.
 template <class T, class MemberOf>
-__device__ __forceinline__ void finish_tile(const RowEpilogue& epilogue, T (&sums)[kWarpRows][kLaneColumns], int rows,
+__device__ __forceinline__ void finish_tile(const RowEpilogue& epilogue, T (&sums)[kWarpRows][kTileLaneColumns], int rows,
                                             int left, const MemberOf& member_of) {
   const int top = threadIdx.x / kWarp * kWarpRows;
 #pragma unroll 1
   for (int row = top; row < min(top + kWarpRows, rows); ++row) {
     const Member<T> member = member_of(row);
 #pragma unroll
-    for (int n = 0; n < kLaneColumns; ++n) {
+    for (int n = 0; n < kTileLaneColumns; ++n) {
       const int column = left + n * kWarp + threadIdx.x % kWarp;
       if (column < epilogue.out.columns) epilogue.apply(member, column, sums[0][n]);
       // Registers cannot be indexed, so the rows move up.
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 4 : 2)
 #pragma unroll
     for (int n = 0; n < kRows / kLineStep; ++n)
       sources[n] = members[tile.begin + min(own_line + n * kLineStep, tile.count - 1)].source;
-    T sums[kWarpRows][kLaneColumns] = {};
+    T sums[kWarpRows][kTileLaneColumns] = {};
     multiply_steps<T, false>(
         sums, tile.count, columns, static_cast<int>(weight.columns), [&](Step<T>& step, int first, int depth) {
           if (!along_rows && threadIdx.x < columns) {
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 4 : 2)
     const OuterTile tile = tiles[item];
     if (tile.segment.group < 0) continue;
     const int rows = min(kRows, static_cast<int>(grad.columns) - tile.top);
-    T sums[kWarpRows][kLaneColumns] = {};
+    T sums[kWarpRows][kTileLaneColumns] = {};
     multiply_steps<T, true>(sums, rows, static_cast<int>(x.columns) - tile.left, tile.segment.end - tile.segment.begin,
                             [&](Step<T>& step, int first, int depth) {
                               const Member<T> own = members[tile.segment.begin + first + min(lane, depth - 1)];

@@ -8,17 +8,17 @@ namespace sparring::cuda::blocks {
 namespace {
 
 // A lane has 8 columns of its warp's share of a row, in two runs of 4, and loads those of several slots at once.
-constexpr int kLaneColumns = 8;
-constexpr int kShare = kWarp * kLaneColumns;
+constexpr int kProbeLaneColumns = 8;
+constexpr int kShare = kWarp * kProbeLaneColumns;
 constexpr int kBatch = 4;
 
 constexpr __device__ int offset_of(int n) { return n / 4 * (kShare / 2) + n % 4; }
 
 // Zeros stand beyond the `remaining` columns. Whole runs start on 16-byte boundaries.
 template <bool IsWhole, class T>
-__device__ __forceinline__ void load_own(T (&values)[kLaneColumns], const T* first, int remaining) {
+__device__ __forceinline__ void load_own(T (&values)[kProbeLaneColumns], const T* first, int remaining) {
 #pragma unroll
-  for (int n = 0; n < kLaneColumns; n += 4) {
+  for (int n = 0; n < kProbeLaneColumns; n += 4) {
     Quad<T> run{};
     if (IsWhole && remaining > 0) run = load_run<4>(first + offset_of(n));
 #pragma unroll
@@ -41,13 +41,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 1)
   const int64_t column = at.column * kShare + 4 * lane();
   const auto remaining = static_cast<int>(sums.columns - column);
   const Element* probe_row = &problem.probe.as<const Element>()(0, at.row, column);
-  Element probe[kLaneColumns] = {};
+  Element probe[kProbeLaneColumns] = {};
 #pragma unroll
-  for (int n = 0; n < kLaneColumns; ++n) {
+  for (int n = 0; n < kProbeLaneColumns; ++n) {
     if (offset_of(n) < remaining) probe[n] = probe_row[offset_of(n) * problem.probe.column_stride];
   }
 
-  T totals[kLaneColumns] = {};
+  T totals[kProbeLaneColumns] = {};
   for (int first = 0; first < in.slots; first += kWarp) {
     const int count = min(kWarp, static_cast<int>(in.slots) - first);
     const int slot = first + min(lane(), count - 1);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 1)
     T own_dot = 0;
 #pragma unroll 1
     for (int batch = 0; batch < count; batch += kBatch) {
-      T rows[kBatch][kLaneColumns];
+      T rows[kBatch][kProbeLaneColumns];
       const auto load_batch = [&]<bool IsWhole>() {
 #pragma unroll
         for (int n = 0; n < kBatch; ++n, next += sums.row_stride)
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 1)
         const T scale = __shfl_sync(kWholeWarp, own_scale, batch + n);
         T dot = 0;
 #pragma unroll
-        for (int item = 0; item < kLaneColumns; ++item) {
+        for (int item = 0; item < kProbeLaneColumns; ++item) {
           totals[item] += scale * rows[n][item];
           dot += static_cast<T>(probe[item]) * rows[n][item];
         }
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 1)
   }
   Element* out = &problem.out.as<Element>()(0, at.row, column);
 #pragma unroll
-  for (int n = 0; n < kLaneColumns; ++n) {
+  for (int n = 0; n < kProbeLaneColumns; ++n) {
     if (offset_of(n) < remaining) out[offset_of(n) * problem.out.column_stride] = static_cast<Element>(totals[n]);
   }
 }

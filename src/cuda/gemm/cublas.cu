@@ -1,5 +1,6 @@
 // The ordinary product, by cuBLAS.
 #include <cublas_v2.h>
+#include <dlfcn.h>
 
 #include <mutex>
 #include <stdexcept>
@@ -12,9 +13,48 @@
 namespace sparring::cuda {
 namespace {
 
+// cuBLAS 12 and 13 agree on all that is called here. One that the process has loaded already, as PyTorch does, comes
+// first; then the toolkit's own version.
+void* open_cublas() {
+  constexpr const char* kNames[] = {"libcublas.so.13", "libcublas.so.12"};
+  constexpr int kOwn = CUBLAS_VER_MAJOR == 12 ? 1 : 0;
+  for (const int flags : {RTLD_NOLOAD, 0}) {
+    for (const char* name : {kNames[kOwn], kNames[1 - kOwn]}) {
+      if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL | flags)) return library;
+    }
+  }
+  throw std::runtime_error(std::string("sparring: this call needs cuBLAS 12 or 13, and neither loads: ") + dlerror());
+}
+
+class Cublas {
+  template <class Function>
+  Function* find(const char* name) const {
+    void* function = dlsym(library_, name);
+    if (function == nullptr) throw std::runtime_error(std::string("sparring: cuBLAS has no function ") + name);
+    return reinterpret_cast<Function*>(function);
+  }
+
+  void* const library_ = open_cublas();
+
+ public:
+  static const Cublas& get() {
+    static const Cublas cublas;
+    return cublas;
+  }
+
+#define SPARRING_CUBLAS(member, name) decltype(name)* const member = find<decltype(name)>(#name)
+  SPARRING_CUBLAS(create, cublasCreate_v2);
+  SPARRING_CUBLAS(set_math_mode, cublasSetMathMode);
+  SPARRING_CUBLAS(set_stream, cublasSetStream_v2);
+  SPARRING_CUBLAS(set_workspace, cublasSetWorkspace_v2);
+  SPARRING_CUBLAS(multiply, cublasGemmStridedBatchedEx_64);
+  SPARRING_CUBLAS(describe, cublasGetStatusString);
+#undef SPARRING_CUBLAS
+};
+
 void check_blas(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) {
-    throw std::runtime_error(std::string("sparring: cuBLAS failed: ") + cublasGetStatusString(status));
+    throw std::runtime_error(std::string("sparring: cuBLAS failed: ") + Cublas::get().describe(status));
   }
 }
 
@@ -63,6 +103,7 @@ struct BlasOperand {
 // out = a @ b + keep * out, for a row-major out. cuBLAS is column-major, so it computes the transpose.
 void run_blas(const Call& call, const AnyMatrices& a, const AnyMatrices& b, const AnyMatrices& out, double keep) {
   call.note("cuBLAS");
+  const Cublas& cublas = Cublas::get();
   const BlasOperand left(call, b);
   const BlasOperand right(call, a);
   const int64_t problem_bytes = (a.rows * a.columns + b.rows * b.columns + out.count()) * size_of(out.dtype);
@@ -83,12 +124,12 @@ void run_blas(const Call& call, const AnyMatrices& a, const AnyMatrices& b, cons
   SharedHandle& shared = handles[call.device.index];
   const std::lock_guard lock(shared.mutex);
   if (shared.handle == nullptr) {
-    check_blas(cublasCreate(&shared.handle));
-    check_blas(cublasSetMathMode(shared.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+    check_blas(cublas.create(&shared.handle));
+    check_blas(cublas.set_math_mode(shared.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
   }
-  check_blas(cublasSetStream(shared.handle, stream_of(call)));
-  check_blas(cublasSetWorkspace(shared.handle, aligned_workspace, workspace_bytes));
-  check_blas(cublasGemmStridedBatchedEx_64(shared.handle, left.operation, right.operation, out.columns, out.rows,
+  check_blas(cublas.set_stream(shared.handle, stream_of(call)));
+  check_blas(cublas.set_workspace(shared.handle, aligned_workspace, workspace_bytes));
+  check_blas(cublas.multiply(shared.handle, left.operation, right.operation, out.columns, out.rows,
                                            a.columns, scalar(0), left.stored.data, type, leading_dimension(left.stored),
                                            left.stored.batch_stride, right.stored.data, type,
                                            leading_dimension(right.stored), right.stored.batch_stride, scalar(1),

@@ -4,9 +4,8 @@
 #include "cuda/matmul/band_tiles.cuh"
 
 namespace sparring::cuda {
+namespace band {
 namespace {
-
-using namespace band;
 
 // Vectors, and a few long sums, need a reduction for each output. So do strides beyond a window's reach.
 template <class Rule>
@@ -58,9 +57,11 @@ void log_band(const Call& call, const PlainRule<T>& plain, const Product<T>& pro
 }
 
 }  // namespace
+}  // namespace band
 
 template <class T>
 void band_product(const Call& call, Semiring semiring, const Product<T>& product, const Bands& bands) {
+  using namespace band;
   const PlainRule<T> plain{product.a, product.b.transposed(), product.out};
   const bool compact =
       fit_windows(bands, product.a, product.b, product.out, product.saved.value, product.saved.sum, product.indices);
@@ -77,6 +78,7 @@ void band_product(const Call& call, Semiring semiring, const Product<T>& product
 
 template <class T>
 void band_marginals(const Call& call, const Marginals<T>& problem, const Bands& bands) {
+  using namespace band;
   for (const auto& [side, pattern] : {std::pair(problem, bands), std::pair(problem.transposed(), bands.transposed())}) {
     if (!side.to_a) continue;
     const SumOverColumns<T, false> exact{{}, side};

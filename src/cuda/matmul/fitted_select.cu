@@ -5,6 +5,7 @@
 #include "cuda/ptx/mma.cuh"
 
 namespace sparring::cuda {
+namespace fitted {
 namespace {
 
 constexpr int kSide = 4;
@@ -200,9 +201,11 @@ __global__ void __launch_bounds__(kMostThreads, Indices ? 2 : 3)
 int even_length(int64_t size, int most) { return static_cast<int>(ceil_div(size, ceil_div(size, most))); }
 
 }  // namespace
+}  // namespace fitted
 
 bool try_fitted_selection(const Call& call, Semiring semiring, const StoredProduct& product,
                           const Matrices<int64_t>& indices) {
+  using namespace fitted;
   const Shape out = product.out.shape();
   const int64_t depth = product.a.columns;
   if (depth > 1 << 30 || !has_short_strides(product.a, product.b, product.out) || (product.saved.value && !indices))

@@ -4,6 +4,7 @@
 #include "cuda/matmul/wide_gemm.cuh"
 
 namespace sparring::cuda {
+namespace second_tier {
 namespace {
 
 using namespace wide_gemm;
@@ -193,9 +194,11 @@ __global__ void __launch_bounds__(kBlock, 1) second_tier_kernel(const __grid_con
 }
 
 }  // namespace
+}  // namespace second_tier
 
 void try_second_tier(const Call& call, const StoredProduct& product, const Matrices<const float>& row_shift,
                      const Matrices<const float>& column_shift, const Hints& hints) {
+  using namespace second_tier;
   const int64_t depth = product.a.columns;
   const auto rows = static_cast<int>(at_most<int64_t>(product.out.rows, kTile));
   const auto columns = static_cast<int>(at_most<int64_t>(product.out.columns, kTile));

@@ -5,6 +5,7 @@
 #include "cuda/matmul/wide_gemm.cuh"
 
 namespace sparring::cuda {
+namespace wide_shares {
 namespace {
 
 using namespace wide_gemm;
@@ -143,8 +144,10 @@ __global__ void __launch_bounds__(kBlock, 1)
 }
 
 }  // namespace
+}  // namespace wide_shares
 
 bool suits_wide_shares(const Call& call, const Marginals<float>& problem) {
+  using namespace wide_shares;
   return problem.to_a && !problem.factor_b && problem.a.columns >= 16 &&
          has_short_strides(problem.a, problem.b, problem.to_a, problem.saved.sum, problem.saved.row_shift,
                            problem.saved.column_shift) &&
@@ -152,6 +155,7 @@ bool suits_wide_shares(const Call& call, const Marginals<float>& problem) {
 }
 
 void add_wide_shares(const Call& call, const Marginals<float>& problem, const Squares& squares) {
+  using namespace wide_shares;
   const Numbering tiles(tiles_of(problem.to_a));
   launch<wide_shares_kernel>(call, grid_for(call, tiles), problem, squares, tiles);
 }

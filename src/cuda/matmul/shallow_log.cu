@@ -6,6 +6,7 @@
 #include "cuda/matmul/stored.cuh"
 
 namespace sparring::cuda {
+namespace shallow_log {
 namespace {
 
 constexpr int kStep = 16;
@@ -268,8 +269,10 @@ bool has_aligned_runs(const AnyMatrices& array) {
 }
 
 }  // namespace
+}  // namespace shallow_log
 
 bool try_shallow_log(const Call& call, const StoredProduct& given) {
+  using namespace shallow_log;
   const StoredProduct by_rows = given.out.runs_along_rows() ? given : given.transposed();
   const bool is_too_wide = by_rows.out.columns > std::min<int64_t>(kMostColumns, 2 * by_rows.out.rows);
   const StoredProduct product = is_too_wide ? by_rows.transposed() : by_rows;

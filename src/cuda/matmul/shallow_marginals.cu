@@ -6,6 +6,7 @@
 #include "cuda/matmul/stored.cuh"
 
 namespace sparring::cuda {
+namespace shallow_marginals {
 namespace {
 
 constexpr int kMostSide = 128;
@@ -246,8 +247,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
 }
 
 }  // namespace
+}  // namespace shallow_marginals
 
 bool fits_shallow_marginals(const Call& call, const Marginals<float>& problem) {
+  using namespace shallow_marginals;
   const auto runs_along_rows = [](const auto&... arrays) {
     return (... && (!arrays || (arrays.column_stride <= 1 && has_short_strides(arrays))));
   };
@@ -262,6 +265,7 @@ bool fits_shallow_marginals(const Call& call, const Marginals<float>& problem) {
 
 void run_shallow_marginals(const Call& call, const Marginals<float>& problem, const Matrices<unsigned char>& squares,
                            const Matrices<uint32_t>& wide_quotients, const Hints& hints) {
+  using namespace shallow_marginals;
   call.note("shallow bf16x3");
   const Planes planes(problem);
   const auto warps = [](const Plane& plane) {

@@ -6,7 +6,7 @@ namespace sparring::cuda {
 namespace {
 
 template <class Value>
-struct Prepare {
+struct PrepareRecords {
   using Walk = segments::Backward<Value, LabelCrew<kWarp, false>>;
   segments::Model model;
 
@@ -20,10 +20,10 @@ struct Prepare {
 void walk_backward(const Call& call, const segments::Model& given) {
   with_types_of<ScalarMath, true>(given, [&]<class Value>(Value) {
     segments::Model model = given;
-    model.record_pitch = Prepare<Value>::Walk::record_bytes(model);
+    model.record_pitch = PrepareRecords<Value>::Walk::record_bytes(model);
     const auto records = call.allocate(model.items() * model.record_pitch);
     model.records = static_cast<char*>(records.get());
-    Bodies::run(call, {model.scores.emissions.shape()}, Prepare<Value>{model});
+    Bodies::run(call, {model.scores.emissions.shape()}, PrepareRecords<Value>{model});
     walk_segments<segments::Backward, Value>(call, model);
   });
 }

@@ -6,7 +6,7 @@ namespace sparring::cuda {
 namespace {
 
 template <class Value>
-struct Prepare {
+struct PrepareSteps {
   segments::Model model;
 
   __device__ void operator()(const Team& team, int64_t /*matrix*/, int64_t item, int64_t step) const {
@@ -19,7 +19,7 @@ struct Prepare {
 void walk_forward(const Call& call, const segments::Model& model) {
   with_types_of<ScalarMath>(model, [&]<class Value>(Value) {
     if (model.lengths.most > 0)
-      Bodies::run(call, {{1, model.items(), model.lengths.most}, 2 * model.labels}, Prepare<Value>{model});
+      Bodies::run(call, {{1, model.items(), model.lengths.most}, 2 * model.labels}, PrepareSteps<Value>{model});
     walk_segments<segments::Forward, Value>(call, model);
   });
 }

@@ -8,7 +8,7 @@ namespace {
 using namespace trees;
 
 template <class Grammar, class Value>
-struct Shared {
+struct InsideMemory {
   Squares<Value, Grammar::kRules> lefts, rights;  // [rule][split][row], and [rule][split][column]
   Lines<Value, Grammar::kSymbols> finished;
 };
@@ -17,7 +17,7 @@ template <class Grammar, class Value>
 __global__ void __launch_bounds__(kTileThreads)
     inside_kernel(const __grid_constant__ Parse parse, const Progress progress) {
   using T = typename Value::T;
-  auto& shared = *dynamic_shared<Shared<Grammar, Value>>();
+  auto& shared = *dynamic_shared<InsideMemory<Grammar, Value>>();
   Tile tile(progress, false);
   const Chart<T> chart = parse.chart<T>(tile.item);
   const int r = tile.r, c = tile.c, top = tile.row * kSide, side = tile.column * kSide, i = top + r, j = side + c;
@@ -126,7 +126,7 @@ void inside_pass(const Call& call, const Parse& parse) {
   call.note("inside tiles");
   with_grammar(parse.tree_kind, [&]<class Grammar>(Grammar) {
     with_types_of<ScalarMath>(parse, [&]<class Value>(Value) {
-      launch_tiles<inside_kernel<Grammar, Value>, Shared<Grammar, Value>>(call, parse);
+      launch_tiles<inside_kernel<Grammar, Value>, InsideMemory<Grammar, Value>>(call, parse);
     });
   });
 }

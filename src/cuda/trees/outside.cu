@@ -8,7 +8,7 @@ namespace {
 using namespace trees;
 
 template <class Grammar, class Value>
-struct Shared {
+struct OutsideMemory {
   Squares<Outlet<Value>, Grammar::kRules> outlets;
   // Of the cells on the right of this tile's, [rule][end][column], and of those on their left, [rule][start][row].
   Squares<Value, Grammar::kRules> rights, lefts;
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kTileThreads)
     outside_kernel(const __grid_constant__ Parse parse, const Progress progress, const Matrices<T> all_outlets) {
   using Flow = typename Value::Linear;
   constexpr int kRules = Grammar::kRules;
-  auto& shared = *dynamic_shared<Shared<Grammar, Value>>();
+  auto& shared = *dynamic_shared<OutsideMemory<Grammar, Value>>();
   Tile tile(progress, true);
   const Chart<T> chart = parse.chart<T>(tile.item), outlet_chart{&all_outlets(0, tile.item, 0), chart.positions};
   const int r = tile.r, c = tile.c, top = tile.row * kSide, side = tile.column * kSide, i = top + r, j = side + c;
@@ -143,7 +143,7 @@ void outside_pass(const Call& call, const Parse& parse) {
       using T = typename Value::T;
       const auto outlets = call.scratch<T>(
           {1, parse.items(), cells_for(parse.most_positions()) * Grammar::kRules * parts_of(Value::kKind)});
-      launch_tiles<outside_kernel<Grammar, Value>, Shared<Grammar, Value>>(call, parse, Matrices<T>(outlets));
+      launch_tiles<outside_kernel<Grammar, Value>, OutsideMemory<Grammar, Value>>(call, parse, Matrices<T>(outlets));
     });
   });
 }

@@ -1,0 +1,11 @@
+// The bodies that all instruction sets share.
+#include "core/align/bodies.h"
+#include "core/align/problems.h"
+#include "cpu/align/class_rows.h"
+#include "cpu/base/scalar_runners.h"
+
+namespace sparring::cpu_scalar {
+
+template const align::AlignRunners& scalar_runners();
+
+}  // namespace sparring::cpu_scalar

@@ -1,0 +1,9 @@
+// The bodies that all instruction sets share.
+#include "core/trees/problems.h"
+#include "cpu/base/scalar_runners.h"
+
+namespace sparring::cpu_scalar {
+
+template const decltype(TreeKernels::run)& scalar_runners();
+
+}  // namespace sparring::cpu_scalar
