@@ -93,8 +93,8 @@ SPARRING_API int64_t pack_pattern(const Context& context, Format format, const W
                                   const View& pattern);
 SPARRING_API void pack_values(const Context& context, const WeightSource& source, const Weight& packed);
 
-// Kernels trust a packed weight's pattern. This checks one that `pack_pattern` did not make in this process, such as
-// one from a file. It waits for the stream.
+// Throws if the pattern is not one that `pack_pattern` could have made. With such a pattern, other calls stay in bounds
+// but give other values. It waits for the stream.
 SPARRING_API void check_packed(const Context& context, const Weight& packed);
 
 // The number of elements of a packed weight's `StoredWeight::compressed`.

@@ -159,11 +159,6 @@ std::tuple<Tensor, Tensor, Tensor> store_weight(const Tensor& values, const Tens
   return {compressed, bitmask, row_offsets};
 }
 
-void check_pattern(const Tensor& values, const Tensor& pattern, int64_t format, int64_t rows, int64_t columns) {
-  const Weight weight = weight_of(values, pattern, format, rows, columns);
-  check_packed(context_for(weight.values.device), weight);
-}
-
 int64_t pattern_bytes(int64_t format, int64_t rows, int64_t columns) {
   return pattern_size(static_cast<Format>(format), rows, columns);
 }
@@ -179,7 +174,6 @@ void register_kernels(Library& library) {
   library.impl("pack_dense", SPARRING_BOX(pack_dense));
   library.impl("pack_stored", SPARRING_BOX(pack_stored));
   library.impl("store", SPARRING_BOX(store_weight));
-  library.impl("check_packed", SPARRING_BOX(check_pattern));
 }
 
 }  // namespace

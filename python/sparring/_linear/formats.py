@@ -84,22 +84,6 @@ class Store(Operator[Stored]):
         )
 
 
-class Nothing(NamedTuple):
-    pass
-
-
-@operator("check_packed", Nothing)
-class CheckPacked(Operator[Nothing]):
-    values: Tensor
-    pattern: Tensor
-    format: int
-    rows: int
-    columns: int
-
-    def outputs(self) -> Nothing:
-        return Nothing()
-
-
 class Dense(NamedTuple):
     weight: Tensor
 

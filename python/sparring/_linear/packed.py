@@ -1,6 +1,5 @@
 """Packed weights, and their stored format."""
 
-import traceback
 from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any, ClassVar, TypeVar
@@ -19,9 +18,9 @@ from sparring._linear.formats import (
     stored_pairs_shape,
 )
 from sparring._operator.checks import FLOATS, WEIGHT_AXES, check_like, check_matrix, check_shape, check_tensor
-from sparring._operator.modes import is_captured
+from sparring._operator.memory import call_typed
 from sparring._operator.native import ops
-from sparring._operator.private import is_transformed, pytree
+from sparring._operator.private import pytree
 
 Self = TypeVar("Self", bound="Packed")
 Parts = tuple[Tensor, Tensor]  # the values and the pattern
@@ -39,14 +38,14 @@ def mask_2_4(scores: Tensor) -> Tensor:
     if scores.dim() == 0:
         raise ValueError("scores: expected at least 1 axis, [..., columns], got a scalar")
     rows = scores.detach().reshape(prod(scores.shape[:-1]), scores.shape[-1])
-    mask: Tensor = ops.mask_2_4(rows.int() if rows.dtype == torch.int16 else rows)
+    mask: Tensor = call_typed(ops.mask_2_4, rows.int() if rows.dtype == torch.int16 else rows)
     return mask.view(scores.shape)
 
 
 def _pack(op: Any, *arguments: Any, reword: Callable[[str], str] = str) -> Any:
     """Only C++ reads the entries, so it is C++ that refuses a bad pattern, and PyTorch makes that a RuntimeError."""
     try:
-        return op(*arguments)
+        return call_typed(op, *arguments)
     except (RuntimeError, ValueError) as error:
         if str(error).partition(": expected")[0] not in ("weight", "mask", "values", "pattern", "format", *STORED_KEYS):
             raise
@@ -105,19 +104,15 @@ class Packed:
         return self._values.nbytes + self._pattern.nbytes
 
     def to_dense(self) -> Tensor:
-        dense: Tensor = ops.expand(self._values, self._pattern, self._FORMAT, self._rows, self._columns)
+        dense: Tensor = call_typed(ops.expand, self._values, self._pattern, self._FORMAT, self._rows, self._columns)
         return dense
 
     def to(self: Self, *args: Any, **kwargs: Any) -> Self:
-        """As `Tensor.to`."""
+        """As `Tensor.to`, but floats do not become integers."""
         values = self._values.to(*args, **kwargs)
-        check_tensor("dtype", values, self._DTYPES)
+        check_cast(self, values)
         pattern = self._pattern.to(values.device, copy=bool(kwargs.get("copy")))
         return self._of(values, pattern, self._rows, self._columns)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        check_unpickled(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -158,7 +153,7 @@ class Sparse24(Packed):
         rows, columns = values.shape[0], 2 * values.shape[1]
         layout = cutlass.Layout.of("values", values.dtype, rows, columns)
         check_like("meta", meta, (layout.dtype,), ("out_features, words", layout.shape), "values", values)
-        parts: Parts = ops.pack_stored(values.detach(), layout.bitmask(meta), None, SPARSE24, columns)
+        parts: Parts = call_typed(ops.pack_stored, values.detach(), layout.bitmask(meta), None, SPARSE24, columns)
         return cls._of(*parts, rows, columns)
 
     def to_cutlass(self) -> tuple[Tensor, Tensor]:
@@ -180,19 +175,13 @@ def check_packed(packed: object) -> None:
         raise TypeError(f"packed: expected a Sparse24 or a Bitmap, got {type(packed).__name__}")
 
 
-def check_pattern(packed: Packed) -> None:
-    """Kernels trust a pattern, so one that was not made by packing is checked here. This waits for its device."""
-    parts = (packed._values, packed._pattern)
-    if not any(part.is_meta or is_captured(part) for part in parts):
-        kind = type(packed).__name__
-        arguments = (*parts, packed._FORMAT, packed._rows, packed._columns)
-        _pack(ops.check_packed, *arguments, reword=lambda message: f"{kind} is damaged: {message}")
-
-
-def check_unpickled(packed: Packed) -> None:
-    # The format that `torch.save` wrote before PyTorch 1.6 fills its tensors only after all objects are rebuilt.
-    if all(frame.f_code.co_name != "_legacy_load" for frame, _ in traceback.walk_stack(None)):
-        check_pattern(packed)
+def check_cast(packed: Packed, values: Tensor) -> None:
+    if packed.dtype.is_floating_point and values.dtype == torch.int8:
+        raise TypeError(
+            f"dtype: expected a float type for a {packed.dtype} weight, got torch.int8, which would truncate it. "
+            "Quantise the dense weight, and pack that"
+        )
+    check_tensor("dtype", values, packed._DTYPES)
 
 
 def packed_bytes(kind: type[Packed], weight: Tensor, kept: int) -> int:
@@ -214,7 +203,7 @@ def zeros_like(packed: Packed) -> Packed:
 
 def store(packed: Packed) -> dict[str, Tensor]:
     """The stored format of docs/sparse.md."""
-    tensors = ops.store(packed._values, packed._pattern, packed._FORMAT, *packed.shape)
+    tensors = call_typed(ops.store, packed._values, packed._pattern, packed._FORMAT, *packed.shape)
     shape = torch.tensor(packed.shape, device=packed.device)
     if isinstance(packed, Sparse24):
         return {"shape": shape[:, None], "compressed": tensors[0], "bitmask": tensors[1]}
@@ -269,26 +258,13 @@ def restore(
     return kind._of(kept, pattern, rows, columns).to(device)
 
 
-def _is_in_cuda_graph(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _register_pytree(kind: type[Packed]) -> None:
     """Lets torch.func and torch.export take a packed weight."""
     names = ("_values", "_pattern")
-
-    def rebuild(leaves: Any, shape: Any) -> Packed:
-        packed = kind._of(*leaves, *shape)
-        # Transforms rebuild trees around stand-ins for the tensors, and a CUDA graph cannot wait for a check.
-        are_vectors = all(isinstance(leaf, Tensor) and leaf.dim() == 1 for leaf in (packed._values, packed._pattern))
-        if are_vectors and not (is_captured(packed._pattern) or is_transformed() or _is_in_cuda_graph(packed._pattern)):
-            check_pattern(packed)
-        return packed
-
     pytree.register_pytree_node(
         kind,
         lambda packed: ([packed._values, packed._pattern], [packed._rows, packed._columns]),
-        rebuild,
+        lambda leaves, shape: kind._of(*leaves, *shape),
         serialized_type_name=f"sparring.{kind.__name__}",
         flatten_with_keys_fn=lambda packed: (
             [(pytree.GetAttrKey(name), getattr(packed, name)) for name in names],
@@ -300,3 +276,4 @@ def _register_pytree(kind: type[Packed]) -> None:
 for _kind in (Sparse24, Bitmap):
     _register_pytree(_kind)
     _kind.__module__ = "sparring"  # pickles then name the public path
+torch.serialization.add_safe_globals([Sparse24, Bitmap])

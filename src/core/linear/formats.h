@@ -47,6 +47,8 @@ struct Sparse24Layout {
 // The bits of a row are not in column order. Word t has the columns 8 i + 2 t and 8 i + 2 t + 1, which are the ones
 // that lane t of a quad feeds to a tensor core. So each lane walks through a run of values of its own, and never counts
 // bits.
+//
+// A pattern may come from a damaged file, so whatever reads values checks that they exist.
 struct alignas(16) BitmapTile {
   static constexpr int kRows = 64;
   static constexpr int kColumns = 128;
@@ -63,15 +65,20 @@ struct alignas(16) BitmapTile {
     return (column & ~126) | (column & 6) << 4 | (column & 120) >> 2;
   }
 
-  // Calls visit(column, index of its value) for the kept ones among 8 columns, from a multiple of 8.
+  [[nodiscard]] SPARRING_INLINE uint64_t start_of(int row) const {
+    return static_cast<uint64_t>(first) + row_start[row];
+  }
+
+  // Calls visit(column, index of its value) for the kept ones among 8 columns, from a multiple of 8. The weight
+  // has `kept` values, and no index goes beyond the spare ones.
   template <class Visit>
-  SPARRING_INLINE void for_each_of_eight(int row, int column, const Visit& visit) const {
-    int64_t run = first + row_start[row];
+  SPARRING_INLINE void for_each_of_eight(int row, int column, uint64_t kept, const Visit& visit) const {
+    uint64_t run = start_of(row);
     const int shift = column / 4;
     SPARRING_UNROLL
     for (int lane = 0; lane < 4; ++lane) {
       const uint32_t word = bits[row][lane];
-      const int64_t at = run + count_bits(word & ((1U << shift) - 1));
+      const auto at = static_cast<int64_t>(at_most(run + count_bits(word & ((1U << shift) - 1)), kept));
       const uint32_t pair = word >> shift;
       if ((pair & 1) != 0) visit(2 * lane, at);
       if ((pair & 2) != 0) visit(2 * lane + 1, at + (pair & 1));
@@ -107,6 +114,8 @@ struct AnyWeight {
   [[nodiscard]] SPARRING_INLINE Shape shape() const { return {1, rows, columns}; }
   [[nodiscard]] SPARRING_INLINE Sparse24Layout sparse24() const { return {rows, columns}; }
   [[nodiscard]] SPARRING_INLINE BitmapLayout bitmap() const { return {rows, columns}; }
+  // Of a bitmap.
+  [[nodiscard]] SPARRING_INLINE int64_t kept() const { return values.columns - BitmapTile::kSpareValues; }
 };
 
 AnyWeight check_weight(const Weight& weight);

@@ -219,8 +219,7 @@ void pack_values(const Context& context, const WeightSource& unchecked, const We
 int64_t stored_size(const Weight& weight) {
   if (weight.format == Format::masked) reject("format", "sparse24 or bitmap", "masked");
   const AnyWeight packed = check_weight(weight);
-  return packed.format == Format::sparse24 ? packed.rows * 2 * packed.sparse24().groups()
-                                           : packed.values.columns - BitmapTile::kSpareValues;
+  return packed.format == Format::sparse24 ? packed.rows * 2 * packed.sparse24().groups() : packed.kept();
 }
 
 void store(const Context& context, const Weight& weight, const StoredWeight& unchecked) {

@@ -276,13 +276,17 @@ struct MoveKept {
 
   [[nodiscard]] Shape shape() const { return {1, packed.rows, 1}; }
   SPARRING_INLINE void operator()(int64_t row, int64_t /*column*/) const {
-    auto next = static_cast<int64_t>(other.is_stored ? other.row_offsets.get(0, row) : 0);
+    uint64_t next = other.is_stored ? other.row_offsets.get(0, row) : 0;
     for (int64_t column = 0; column < packed.columns; column += 8) {
       const BitmapTile& tile = packed.bitmap().tile_at(packed.pattern.data, row, column);
-      tile.for_each_of_eight(row % BitmapTile::kRows, column % BitmapTile::kColumns, [&](int offset, int64_t at) {
-        if (outwards) return other.values.set(0, next++, values.get(0, at));
-        values.set(0, at, other.is_stored ? other.values.get(0, next++) : other.values.get(row, column + offset));
-      });
+      const auto move = [&](int offset, int64_t at) {
+        if (other.is_stored ? next >= static_cast<uint64_t>(other.values.columns()) : column + offset >= packed.columns)
+          return;
+        const auto own = static_cast<int64_t>(next++);
+        if (outwards) return other.values.set(0, own, values.get(0, at));
+        values.set(0, at, other.is_stored ? other.values.get(0, own) : other.values.get(row, column + offset));
+      };
+      tile.for_each_of_eight(row % BitmapTile::kRows, column % BitmapTile::kColumns, packed.kept(), move);
     }
   }
 };
@@ -358,7 +362,7 @@ struct CheckPattern {
     }
     const auto* tiles = static_cast<const BitmapTile*>(packed.pattern.data);
     const bool is_last = &tile == tiles + packed.bitmap().tiles() - 1;
-    const int64_t end = is_last ? packed.values.columns - BitmapTile::kSpareValues : (&tile + 1)->first;
+    const int64_t end = is_last ? packed.kept() : (&tile + 1)->first;
     return tile.count == count && end >= 0 && tile.first == end - count && (&tile != tiles || tile.first == 0);
   }
 };

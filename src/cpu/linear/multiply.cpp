@@ -16,8 +16,8 @@ using PlaceOf = int64_t (*)(int64_t column, bool for_terms);
 
 // x in the compute type and the reader's order of columns, with zeros up to `tokens` and `columns`.
 template <class T>
-SPARRING_COLD Held<Matrices<T>> arrange(const Call& call, const AnyMatrices& x, int64_t tokens, int64_t columns, PlaceOf place_of,
-                          bool for_terms) {
+SPARRING_COLD Held<Matrices<T>> arrange(const Call& call, const AnyMatrices& x, int64_t tokens, int64_t columns,
+                                        PlaceOf place_of, bool for_terms) {
   constexpr int kPeriod = BitmapTile::kColumns;
   uint8_t places[kPeriod];
   bool in_order = true;
@@ -142,7 +142,7 @@ using ReadRows = std::function<void(int64_t, int64_t, int64_t, int, T*)>;
 // The weight is the nest's left operand, so a tile is [rows, tokens].
 template <class T>
 SPARRING_COLD void multiply_in_tiles(const Call& call, const Linear& problem, const Matrices<const T>& x,
-                       const ReadRows<T>& read_rows) {
+                                     const ReadRows<T>& read_rows) {
   const bool integers = problem.x.dtype == DType::int8;
   for_each_tile<T>(call, {1, problem.weight.rows, x.rows}, x.columns, [&](const Tile& tile, const Workspace<T>& work) {
     const auto add_block = [&]<class Rule>(Rule, int64_t first) {

@@ -222,7 +222,14 @@ struct BitmapReader {
     const BitmapTile& tile = weight.bitmap().tile_at(weight.pattern.data, row, column);
     row %= BitmapTile::kRows;
     prefetch_ahead(tile.bits[row], sizeof(BitmapTile));
-    return {static_cast<const Element*>(weight.values.data) + tile.first + tile.row_start[row], tile.bits[row]};
+    const uint64_t start = tile.start_of(row), kept = weight.kept();
+    const bool is_inside = start <= kept && (kept - start >= kSpan || kept - start >= count_row(tile.bits[row]));
+    static constexpr uint32_t kNoBits[4] = {};
+    const auto* values = static_cast<const Element*>(weight.values.data);
+    return __builtin_expect(is_inside, 1) ? Cursor{values + start, tile.bits[row]} : Cursor{values, kNoBits};
+  }
+  __attribute__((noinline)) static uint64_t count_row(const uint32_t* bits) {
+    return count_bits(bits[0]) + count_bits(bits[1]) + count_bits(bits[2]) + count_bits(bits[3]);
   }
   [[nodiscard]] int64_t whole_columns() const { return round_up(weight.columns, kSpan); }
   static int64_t place_of(int64_t column, bool /*for_terms*/) { return BitmapTile::place_of(column); }

@@ -37,7 +37,7 @@ struct Reader {
       const auto place = static_cast<unsigned>(row) % BitmapTile::kRows;
       weight.bitmap()
           .tile_at(weight.pattern.data, row, column)
-          .for_each_of_eight(place, static_cast<unsigned>(column) % BitmapTile::kColumns,
+          .for_each_of_eight(place, static_cast<unsigned>(column) % BitmapTile::kColumns, weight.kept(),
                              [&](int n, int64_t at) { run.item[n] = values[at]; });
     } else {
       run = read_eight<Element>(weight.values, values_aligned, row, column);

@@ -242,19 +242,21 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Mma> {
   static constexpr int kGroups = Shape::kRows / BitmapTile::kRows;
   // Copies start and end on 16-byte boundaries.
   static constexpr int kCopyValues = 16 / sizeof(Element);
-  static constexpr int kGroupBytes =
-      sizeof(BitmapTile) + BitmapTile::kRows * BitmapTile::kColumns * sizeof(Element) + 16;
+  static constexpr int kTileValues = BitmapTile::kRows * BitmapTile::kColumns;
+  static constexpr int kGroupBytes = sizeof(BitmapTile) + kTileValues * sizeof(Element) + 16;
   static constexpr int kBytes = kGroups * kGroupBytes;
 
   struct Sources {
     const BitmapTile* tiles;
     const Element* values;
+    int64_t kept;
     int down, across;
   };
 
   static Sources describe(const AnyWeight& weight) {
     return {static_cast<const BitmapTile*>(weight.pattern.data), static_cast<const Element*>(weight.values.data),
-            static_cast<int>(weight.bitmap().tiles_down()), static_cast<int>(weight.bitmap().tiles_across())};
+            weight.kept(), static_cast<int>(weight.bitmap().tiles_down()),
+            static_cast<int>(weight.bitmap().tiles_across())};
   }
 
   // The first copy of values must wait for these tiles' `first` and `count`.
@@ -271,23 +273,23 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Mma> {
     if (reloads) {
       top_ = top;
       first_step_ = step;
+      longlong2 runs[kGroups];
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group)
+        runs[group] =
+            *reinterpret_cast<const longlong2*>(&tiles_of(sources, top, group)[own_step(sources, step)].first);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) copies_[group] = copy_of(sources, runs[group].x, runs[group].y);
     }
     const int turn = step - first_step_;
-    const BitmapTile* tiles[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      tiles[group] = tiles_of(sources, top, group);
-      if (reloads) runs_[group] = *reinterpret_cast<const longlong2*>(&tiles[group][own_step(sources, step)].first);
-    }
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      copier.copy_run(stage + group * kGroupBytes, tiles[group] + step, sizeof(BitmapTile));
-      const int64_t start = __shfl_sync(kWholeWarp, runs_[group].x, turn);
-      const int count = __shfl_sync(kWholeWarp, static_cast<int>(runs_[group].y), turn);
-      const int lead = static_cast<int>(start) & (kCopyValues - 1);
-      if (count == 0) continue;
-      copier.copy_run(stage + group * kGroupBytes + sizeof(BitmapTile), sources.values + (start - lead),
-                      round_up(lead + count, kCopyValues) * sizeof(Element));
+      copier.copy_run(stage + group * kGroupBytes, tiles_of(sources, top, group) + step, sizeof(BitmapTile));
+      const uint64_t source = __shfl_sync(kWholeWarp, copies_[group].source, turn);
+      const int bytes = __shfl_sync(kWholeWarp, copies_[group].bytes, turn);
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): only integers can be shuffled
+      if (bytes != 0)
+        copier.copy_run(stage + group * kGroupBytes + sizeof(BitmapTile), reinterpret_cast<const void*>(source), bytes);
     }
   }
 
@@ -306,7 +308,8 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Mma> {
     const uint32_t earlier = add_earlier_lane(add_earlier_lane(own, 1), 2) - own;
     const unsigned values = address + sizeof(BitmapTile) + run.x % kCopyValues * sizeof(Element);
     const auto run_of = [&](int half) {
-      const unsigned row_start = values + tile.row_start[top + 8 * half + lane() / 4] * sizeof(Element);
+      const int earlier_rows = min(tile.row_start[top + 8 * half + lane() / 4], kTileValues - BitmapTile::kColumns);
+      const unsigned row_start = values + earlier_rows * sizeof(Element);
       return LaneRun(bits[half], __dp2a_lo(earlier, unsigned{sizeof(Element)} << 8 * half, row_start));
     };
     LaneRun runs[] = {run_of(0), run_of(1)};
@@ -327,6 +330,19 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Mma> {
   }
 
  private:
+  struct Copy {
+    uint64_t source;
+    int bytes;
+  };
+
+  // Of a tile's values. There is none if a damaged tile names values that do not exist.
+  __device__ __forceinline__ static Copy copy_of(const Sources& sources, int64_t first, int64_t count) {
+    const bool exists = count > 0 && count <= kTileValues && first >= 0 && first <= sources.kept - count;
+    const int lead = static_cast<int>(first) & (kCopyValues - 1);
+    return {reinterpret_cast<uint64_t>(sources.values) + static_cast<uint64_t>(first - lead) * sizeof(Element),
+            exists ? round_up(lead + static_cast<int>(count), kCopyValues) * int{sizeof(Element)} : 0};
+  }
+
   // Rows beyond the weight are never written, so any tiles will do for them.
   __device__ __forceinline__ static const BitmapTile* tiles_of(const Sources& sources, int top, int group) {
     return sources.tiles + int64_t{min(top / BitmapTile::kRows + group, sources.down - 1)} * sources.across;
@@ -380,8 +396,8 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Mma> {
     uint32_t ends_[4];
   };
 
-  // `first` and `count` of the tiles of 32 steps, one in each lane.
-  longlong2 runs_[kGroups];
+  // Those of 32 steps, one in each lane.
+  Copy copies_[kGroups];
   int top_ = -1;
   int first_step_ = 0;
 };

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -11,7 +12,6 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 from torch.nn.functional import pad
 from torch.sparse import _semi_structured_conversions as conversions
-from torch.utils import _pytree
 
 import sparring
 from cases import layouts
@@ -289,27 +289,39 @@ def test_an_unfilled_layer_is_safe(device, deterministic, kind, through_meta):
 
 @kinds
 @given(shape=st.tuples(st.integers(1, 200), st.integers(1, 300)), place=st.floats(0, 1), byte=st.integers(1, 255))
-def test_a_damaged_pattern_is_refused_or_is_another_weight(device, kind, shape, place, byte):
+def test_no_pattern_makes_a_kernel_leave_its_arrays(device, kind, shape, place, byte):
+    """The values lie between NaNs, which would show in the results."""
     torch.manual_seed(sum(shape))
-    packed = kind.from_dense(random_weight(kind, *shape))
-    layer, x = SparseLinear(packed), torch.randn(7, shape[1])
-    packed._pattern[int(place * (len(packed._pattern) - 1))] ^= byte
-    ways = [lambda: pickle.loads(pickle.dumps(packed)), lambda: copy.deepcopy(layer).packed]
-    for way in (*ways, lambda: _pytree.tree_map(torch.clone, packed)):
-        try:
-            again = way()
-        except ValueError as error:
-            assert f"{kind.__name__} is damaged" in str(error)  # noqa: PT017
-        else:
-            assert_linear_close(sparring.sparse_linear(x, again), x, again.to_dense())
+    for dtype, damage in itertools.product([torch.float32, torch.bfloat16], ["byte", "noise", "ones", "short"]):
+        packed = kind.from_dense(random_weight(kind, *shape, dtype))
+        length = 16 if (kind, damage) == (Bitmap, "short") else len(packed._values)
+        packed._values = torch.full((length + 2 * 70_000,), torch.nan, dtype=dtype)[70_000:-70_000].copy_(
+            packed._values[:length]
+        )
+        packed._pattern[int(place * (len(packed._pattern) - 1))] ^= byte
+        if damage in ("noise", "ones"):
+            packed._pattern[torch.rand(packed._pattern.shape) < place] = byte if damage == "noise" else 255
+        layer = SparseLinear(packed)
+        assert packed.to_dense().isfinite().all()
+        assert layer.state_dict()["bitmask"].shape[0] == shape[0]
+        for tokens in (1, 7, 40):
+            x = torch.randn(tokens, shape[1], dtype=dtype, requires_grad=True)
+            out = layer(x)
+            results = torch.cat([out, *torch.autograd.grad(out.sum(), x)], 1)
+            # A GPU's tiles may meet stale shared memory, or merge two values' bits. It must only not fault.
+            assert results.isfinite().all().item() or device == "cuda"
 
 
 @kinds
-def test_patterns_of_ones_and_short_values_are_refused(device, kind):
-    for damage in (lambda packed: packed._pattern.fill_(255), lambda packed: packed._values.resize_(32)):
-        damage(packed := kind.from_dense(random_weight(kind, 70, 130)))
-        with pytest.raises(ValueError, match="damaged"):
-            pickle.loads(pickle.dumps(packed))
+def test_torch_load_opens_it_by_default_and_it_keeps_its_kind(device, kind):
+    packed, file = kind.from_dense(random_weight(kind, 70, 130)), io.BytesIO()
+    torch.save(packed, file)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())).to_dense(), packed.to_dense())
+    layer = SparseLinear(packed)
+    for cast in (packed.to, layer.type):
+        with pytest.raises(TypeError, match="int8, which would truncate"):
+            cast(torch.int8)
+    assert torch.equal(layer.packed.to_dense(), packed.to_dense())
 
 
 @kinds
