@@ -35,7 +35,7 @@ struct AlignmentGrid {
 // matches.
 struct LocalAlignment {
   View similarity;                // [B, N, M]
-  Move gap_open, gap_extend;      // [B]
+  Move gap_open, gap_extend;      // [B]. A plain number is 0 or less
   std::optional<View> lengths{};  // int64 [B, 2]
   double temperature = 1;
 };
@@ -56,7 +56,7 @@ SPARRING_API void log_partition(const Context& context, const LocalAlignment& al
                                 const std::optional<View>& saved = {});
 
 // The gradients of sum(grad_total * total), where an absent `grad_total` is 1. Without `saved` it walks the grid first.
-// An item with an infinite total passes none.
+// An item with no path passes none.
 SPARRING_API void marginals(const Context& context, const AlignmentGrid& grid, const std::optional<View>& saved,
                             const std::optional<View>& grad_total, const GridParts& gradients);
 SPARRING_API void marginals(const Context& context, const LocalAlignment& alignment, const std::optional<View>& saved,
@@ -71,7 +71,7 @@ SPARRING_API void hessian_product(const Context& context, const LocalAlignment& 
                                   const std::optional<View>& grad_total, const LocalParts& changes,
                                   const std::optional<View>& slope = {});
 
-// `out` [B] is in nats, and 0 where the total is infinite. The temperature is above 0.
+// `out` [B] is in nats, and 0 where there is no path. The temperature is above 0.
 SPARRING_API void entropy(const Context& context, const AlignmentGrid& grid, const View& out);
 
 // `score` is [B], and `path` boolean [B, N, M]: all false if the score is not finite. Going back from the last cell,

@@ -32,7 +32,7 @@ struct ChainGradients {
 };
 
 // The gradients of sum(grad_total * total). An absent `grad_total` is 1, which makes them the marginals. A sequence
-// with an infinite total passes none.
+// with no path passes none.
 SPARRING_API void log_partition_backward(const Context& context, const Chain& chain, const View& messages,
                                          const std::optional<View>& grad_total, const ChainGradients& gradients);
 
@@ -50,7 +50,7 @@ SPARRING_API void hessian_product(const Context& context, const Chain& chain, co
                                   const std::optional<View>& grad_total, const ChainGradients& changes,
                                   const std::optional<View>& slope = {});
 
-// `out` [B] is in nats, and 0 where the total is infinite. Its gradient is minus the `hessian_product` along the
+// `out` [B] is in nats, and 0 where there is no path. Its gradient is minus the `hessian_product` along the
 // scores.
 SPARRING_API void entropy(const Context& context, const Chain& chain, const View& out);
 

@@ -18,7 +18,7 @@ struct Utterances {
   // [B, S], or for CTC one axis that holds them end to end. What lies beyond a length is not read.
   View targets;
   std::optional<View> input_lengths{}, target_lengths{};  // [B]. Absent ones are the whole axis
-  int64_t blank = 0;
+  int64_t blank = 0;                                      // no target may be this
   // If so, each row of C is normalised by a log softmax.
   bool holds_logits = false;
   // For CTC, a bound on the target lengths, which time and memory then follow. A longer target cannot fit.

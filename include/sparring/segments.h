@@ -38,7 +38,7 @@ SPARRING_API void log_partition(const Context& context, const Segments& segments
                                 const std::optional<View>& saved = {});
 
 // The gradients of sum(grad_total * total), where an absent `grad_total` is 1. Without `saved` it walks forward first.
-// An item with an infinite total passes none.
+// An item with no derivation passes none.
 SPARRING_API void marginals(const Context& context, const Segments& segments, const std::optional<View>& saved,
                             const std::optional<View>& grad_total, const SegmentScores& gradients);
 
@@ -47,7 +47,7 @@ SPARRING_API void hessian_product(const Context& context, const Segments& segmen
                                   const std::optional<View>& grad_total, const SegmentScores& changes,
                                   const std::optional<View>& slope = {});
 
-// `out` [B] is in nats, and 0 where the total is infinite.
+// `out` [B] is in nats, and 0 where there is no derivation.
 SPARRING_API void entropy(const Context& context, const Segments& segments, const View& out);
 
 // `score` is [B], and `best` [B, T] without gaps: all -1 and false if the score is -inf or NaN. From the end back, ties

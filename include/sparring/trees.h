@@ -34,7 +34,7 @@ SPARRING_API void log_partition(const Context& context, const Sentences& sentenc
                                 const std::optional<View>& saved = {});
 
 // The gradient of sum(grad_total * total), where an absent `grad_total` is 1. Without `saved` it fills the chart first.
-// An item with an infinite total passes none.
+// An item with no derivation passes none.
 SPARRING_API void marginals(const Context& context, const Sentences& sentences, const std::optional<View>& saved,
                             const std::optional<View>& grad_total, const std::optional<View>& gradient);
 
@@ -43,7 +43,7 @@ SPARRING_API void hessian_product(const Context& context, const Sentences& sente
                                   const std::optional<View>& direction, const std::optional<View>& grad_total,
                                   const std::optional<View>& change, const std::optional<View>& slope = {});
 
-// `out` [B] is in nats, and 0 where the total is infinite.
+// `out` [B] is in nats, and 0 where there is no derivation.
 SPARRING_API void entropy(const Context& context, const Sentences& sentences, const View& out);
 
 // `score` is [B], and `trees` [B, ...] without gaps: all false or -1 if the score is -inf or NaN. From the top down,

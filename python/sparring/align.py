@@ -4,7 +4,7 @@ A path runs from the first cell of `scores` [B, N, M] to the last, and collects 
 
 - `down`, `right`, `diagonal`: a move's score. It is a number, a tensor that broadcasts to [B, N, M] and is read at the
   cell that the move enters, or None to forbid the move.
-- `lengths`: integers [B, 2], on the CPU or the scores' device. One side of 0 leaves no path.
+- `lengths`: integers [B, 2]: a list, or on the CPU or the scores' device. One side of 0 leaves no path.
 - `band`: keeps the cells with min(0, m - n) - band <= j - i <= max(0, m - n) + band. Time then follows the band.
 
 Scores of different float types are promoted. NumPy arrays in place of the tensors give NumPy arrays.
@@ -17,8 +17,7 @@ from sparring._align.grid_checks import checked_band, checked_cells, checked_gap
 from sparring._align.grids import GRID, LOCAL
 from sparring._align.loss_functions import ctc_loss, forced_align, rnnt_loss
 from sparring._operator.arrays import takes_arrays
-from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_draws
+from sparring._structure.checks import Lengths, checked_draws
 
 __all__ = [
     "ctc_loss",
@@ -43,7 +42,7 @@ def log_partition(
     down: _Move = 0.0,
     right: _Move = 0.0,
     diagonal: _Move = 0.0,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
     band: int | None = None,
 ) -> Tensor:
     """[B]: the log of the sum of exp(score) over all paths."""
@@ -58,7 +57,7 @@ def marginals(
     down: _Move = 0.0,
     right: _Move = 0.0,
     diagonal: _Move = 0.0,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
     band: int | None = None,
 ) -> Tensor:
     """[B, N, M]: the probability that a path visits each cell."""
@@ -73,7 +72,7 @@ def viterbi(
     down: _Move = 0.0,
     right: _Move = 0.0,
     diagonal: _Move = 0.0,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
     band: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The best path's score [B], which is differentiable, and its cells, bool [B, N, M].
@@ -91,7 +90,7 @@ def sample(
     down: _Move = 0.0,
     right: _Move = 0.0,
     diagonal: _Move = 0.0,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
     band: int | None = None,
     num_samples: int = 1,
     generator: torch.Generator | None = None,
@@ -109,7 +108,7 @@ def entropy(
     down: _Move = 0.0,
     right: _Move = 0.0,
     diagonal: _Move = 0.0,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
     band: int | None = None,
 ) -> Tensor:
     """[B]: the entropy of the distribution over paths, in nats."""
@@ -118,7 +117,7 @@ def entropy(
 
 
 @takes_arrays
-def soft_dtw(cost: Tensor, gamma: float = 1.0, *, lengths: MaybeTensor = None, band: int | None = None) -> Tensor:
+def soft_dtw(cost: Tensor, gamma: float = 1.0, *, lengths: Lengths | None = None, band: int | None = None) -> Tensor:
     """[B]: -gamma * log_partition(-cost / gamma), which at gamma=0 is plain DTW. Its gradient is the alignment."""
     cost, lengths = checked_cells("cost", cost, lengths)
     options = lengths, checked_band(band), checked_temperature("gamma", gamma), True
@@ -133,12 +132,13 @@ def smith_waterman(
     gap_extend: Tensor | float,
     *,
     temperature: float = 1.0,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> Tensor:
     """[B]: the soft maximum over all non-empty, increasing chains of matched pairs; at temperature=0, the best score.
 
     A chain scores its `similarity` [B, N, M], plus gap_open + (g - 1) * gap_extend for each run of g items that it
-    skips in either sequence between two matches. The gradient for `similarity` is the alignment.
+    skips in either sequence between two matches. The two are scores, not penalties: a positive number is refused. The
+    gradient for `similarity` is the alignment.
     """
     similarity, lengths = checked_cells("similarity", similarity, lengths)
     opens, open_score = checked_gap("gap_open", gap_open, similarity)

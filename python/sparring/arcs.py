@@ -3,7 +3,7 @@
 - `scores`: [B, N, N]. Entry [b, h, d] scores head h for word d. Entry [b, d, d] makes d a child of the root, which
   stands left of word 0; in a result, such a word is its own head. -inf forbids an arc.
 - `single_root`: whether the root has just one child.
-- `lengths`: integers [B], on the CPU or the scores' device. The words beyond are not read.
+- `lengths`: integers [B]: a list, or on the CPU or the scores' device. The words beyond are not read.
 
 NumPy arrays in place of the tensors give NumPy arrays.
 """
@@ -12,29 +12,28 @@ import torch
 from torch import Tensor
 
 from sparring._operator.arrays import takes_arrays
-from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_draws
+from sparring._structure.checks import Lengths, checked_draws
 from sparring._trees.operators import ARCS, checked_arcs
 
 __all__ = ["entropy", "log_partition", "marginals", "sample", "viterbi"]
 
 
 @takes_arrays
-def log_partition(scores: Tensor, *, lengths: MaybeTensor = None, single_root: bool = True) -> Tensor:
+def log_partition(scores: Tensor, *, lengths: Lengths | None = None, single_root: bool = True) -> Tensor:
     """[B]: the log of the sum of exp(score) over all trees: 0 with no words, and -inf with no possible tree."""
     total: Tensor = ARCS.log_partition(*checked_arcs(scores, lengths, single_root))
     return total
 
 
 @takes_arrays
-def marginals(scores: Tensor, *, lengths: MaybeTensor = None, single_root: bool = True) -> Tensor:
+def marginals(scores: Tensor, *, lengths: Lengths | None = None, single_root: bool = True) -> Tensor:
     """[B, N, N]: the probability of each arc. A word's column sums to 1, or to 0 with no possible tree."""
     out: Tensor = ARCS.marginals(*checked_arcs(scores, lengths, single_root))
     return out
 
 
 @takes_arrays
-def viterbi(scores: Tensor, *, lengths: MaybeTensor = None, single_root: bool = True) -> tuple[Tensor, Tensor]:
+def viterbi(scores: Tensor, *, lengths: Lengths | None = None, single_root: bool = True) -> tuple[Tensor, Tensor]:
     """The best tree's score [B], which is differentiable, and each word's head [B, N].
 
     A head is -1 beyond the length, and throughout if no tree is possible.
@@ -47,7 +46,7 @@ def viterbi(scores: Tensor, *, lengths: MaybeTensor = None, single_root: bool = 
 def sample(
     scores: Tensor,
     *,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
     single_root: bool = True,
     num_samples: int = 1,
     generator: torch.Generator | None = None,
@@ -59,7 +58,7 @@ def sample(
 
 
 @takes_arrays
-def entropy(scores: Tensor, *, lengths: MaybeTensor = None, single_root: bool = True) -> Tensor:
+def entropy(scores: Tensor, *, lengths: Lengths | None = None, single_root: bool = True) -> Tensor:
     """[B]: the entropy of the distribution over trees, in nats. It is 0 with no possible tree."""
     out: Tensor = ARCS.entropy(*checked_arcs(scores, lengths, single_root))
     return out

@@ -6,8 +6,8 @@ Every function takes the same scores. A path has one state at each live step, an
 - `transitions`: a tensor or a `Banded`, [S, S] or [B or 1, T - 1 or 1, S, S]. Entry [i, j] scores the step from state i
   to j, and matrix t - 1 leads into step t. -inf forbids a transition.
 - `initial`, `final`: [S] or [B, S].
-- `mask`: bool [B, T]. A step where it is False is skipped, wherever it lies and whatever its emissions hold.
-- `lengths`: integers [B], on the CPU or the scores' device. The steps beyond are skipped.
+- `mask`: bools or integers [B, T]. A step where it is 0 is skipped, wherever it lies and whatever its emissions hold.
+- `lengths`: integers [B]: a list, or on the CPU or the scores' device. The steps beyond are skipped.
 
 Scores of different float types are promoted. NumPy arrays in place of the tensors give NumPy arrays.
 """
@@ -23,7 +23,7 @@ from sparring._matmul.banded import Banded
 from sparring._operator.arrays import takes_arrays
 from sparring._operator.checks import checked_integer, narrowed
 from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_draws
+from sparring._structure.checks import Lengths, checked_draws
 
 __all__ = ["entropy", "filter", "log_partition", "marginals", "sample", "topk", "viterbi"]
 
@@ -36,7 +36,7 @@ def log_partition(
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
     mask: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> Tensor:
     """[B]: the log of the sum of exp(score) over all paths: 0 with no live step, and -inf with no possible path."""
     total: Tensor = FUNCTIONS.log_partition(*checked_chain(emissions, transitions, initial, final, mask, lengths))
@@ -51,7 +51,7 @@ def marginals(
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
     mask: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> Tensor:
     """[B, T, S]: the probability of each state at each step. It is 0 at a skipped step, and with no possible path."""
     out: Tensor = FUNCTIONS.marginals(*checked_chain(emissions, transitions, initial, final, mask, lengths))
@@ -66,7 +66,7 @@ def viterbi(
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
     mask: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The best path's score [B], which is differentiable, and its states [B, T].
 
@@ -85,7 +85,7 @@ def sample(
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
     mask: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
     num_samples: int = 1,
     generator: torch.Generator | None = None,
 ) -> Tensor:
@@ -103,7 +103,7 @@ def entropy(
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
     mask: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> Tensor:
     """[B]: the entropy of the distribution over paths, in nats. It is 0 with no possible path."""
     out: Tensor = FUNCTIONS.entropy(*checked_chain(emissions, transitions, initial, final, mask, lengths))
@@ -119,7 +119,7 @@ def topk(
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
     mask: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The k best paths, best first: their scores [B, k], which are differentiable, and their states [B, k, T].
 
@@ -137,7 +137,7 @@ def filter(
     *,
     initial: MaybeTensor = None,
     mask: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> Tensor:
     """[B, T, S]: log p(state at t | steps up to t). It is -inf at a skipped step, and once nothing is possible.
 
@@ -147,9 +147,8 @@ def filter(
     return out
 
 
-def _run_topk(chain: Chain, dtype: torch.dtype, k: int) -> Any:
-    scores, paths = top_paths(*chain.fields(), k).call()
-    return narrowed(scores, dtype), paths
+def _run_topk(chain: Chain, _dtype: torch.dtype, k: int) -> Any:
+    return tuple(top_paths(*chain.fields(), k).call())
 
 
 def _run_filter(chain: Chain, dtype: torch.dtype) -> Tensor:

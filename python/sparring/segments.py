@@ -4,7 +4,7 @@
 - `transitions`: [S, S]. Entry [i, j] scores a segment with label j after one with label i, which may be the same.
 - `durations`: [K, S] or [B or 1, T or 1, K, S]. Entry [b, t, k, s] scores k + 1 steps from step t with label s.
 - `initial`, `final`: [S] or [B, S], for the first and the last label.
-- `lengths`: integers [B], on the CPU or the scores' device. The steps beyond are not read.
+- `lengths`: integers [B]: a list, or on the CPU or the scores' device. The steps beyond are not read.
 
 -inf forbids a part. Scores of different float types are promoted. NumPy arrays give NumPy arrays.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 from sparring._operator.arrays import takes_arrays
 from sparring._operator.description import MaybeTensor
 from sparring._segments.operators import SEGMENTS, checked_segments
-from sparring._structure.checks import checked_draws
+from sparring._structure.checks import Lengths, checked_draws
 
 __all__ = ["entropy", "log_partition", "marginals", "sample", "viterbi"]
 
@@ -28,7 +28,7 @@ def log_partition(
     *,
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> Tensor:
     """[B]: the log of the sum of exp(score) over all derivations: 0 with no steps, and -inf if none is possible."""
     total: Tensor = SEGMENTS.log_partition(
@@ -45,7 +45,7 @@ def marginals(
     *,
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> Tensor:
     """[B, T, S]: the probability of each label at each step. It is 0 beyond the length, and if nothing is possible."""
     out: Tensor = SEGMENTS.marginals(*checked_segments(emissions, transitions, durations, initial, final, lengths))
@@ -60,7 +60,7 @@ def viterbi(
     *,
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The best score [B], which is differentiable; each step's label [B, T]; and bool [B, T], where segments start.
 
@@ -81,7 +81,7 @@ def sample(
     *,
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
     num_samples: int = 1,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -99,7 +99,7 @@ def entropy(
     *,
     initial: MaybeTensor = None,
     final: MaybeTensor = None,
-    lengths: MaybeTensor = None,
+    lengths: Lengths | None = None,
 ) -> Tensor:
     """[B]: the entropy of the distribution over derivations, in nats. It is 0 if none is possible."""
     out: Tensor = SEGMENTS.entropy(*checked_segments(emissions, transitions, durations, initial, final, lengths))

@@ -2,7 +2,7 @@
 
 - `scores`: [B, N, N]. Entry [b, i, j] scores the span of words i to j inclusive, single words and the whole sentence
   too. Below the diagonal nothing is read. -inf forbids a span.
-- `lengths`: integers [B], on the CPU or the scores' device. The words beyond are not read.
+- `lengths`: integers [B]: a list, or on the CPU or the scores' device. The words beyond are not read.
 
 NumPy arrays in place of the tensors give NumPy arrays.
 """
@@ -11,29 +11,28 @@ import torch
 from torch import Tensor
 
 from sparring._operator.arrays import takes_arrays
-from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_draws
+from sparring._structure.checks import Lengths, checked_draws
 from sparring._trees.operators import SPANS, checked_sentences
 
 __all__ = ["entropy", "log_partition", "marginals", "sample", "viterbi"]
 
 
 @takes_arrays
-def log_partition(scores: Tensor, *, lengths: MaybeTensor = None) -> Tensor:
+def log_partition(scores: Tensor, *, lengths: Lengths | None = None) -> Tensor:
     """[B]: the log of the sum of exp(score) over all trees: 0 with no words, and -inf with no possible tree."""
     total: Tensor = SPANS.log_partition(*checked_sentences(scores, lengths))
     return total
 
 
 @takes_arrays
-def marginals(scores: Tensor, *, lengths: MaybeTensor = None) -> Tensor:
+def marginals(scores: Tensor, *, lengths: Lengths | None = None) -> Tensor:
     """[B, N, N]: the probability of each span. It is 0 below the diagonal, and with no possible tree."""
     out: Tensor = SPANS.marginals(*checked_sentences(scores, lengths))
     return out
 
 
 @takes_arrays
-def viterbi(scores: Tensor, *, lengths: MaybeTensor = None) -> tuple[Tensor, Tensor]:
+def viterbi(scores: Tensor, *, lengths: Lengths | None = None) -> tuple[Tensor, Tensor]:
     """The best tree's score [B], which is differentiable, and its spans as bool [B, N, N].
 
     All are False if no tree is possible. From the top down, ties go to the leftmost split.
@@ -44,7 +43,7 @@ def viterbi(scores: Tensor, *, lengths: MaybeTensor = None) -> tuple[Tensor, Ten
 
 @takes_arrays
 def sample(
-    scores: Tensor, *, lengths: MaybeTensor = None, num_samples: int = 1, generator: torch.Generator | None = None
+    scores: Tensor, *, lengths: Lengths | None = None, num_samples: int = 1, generator: torch.Generator | None = None
 ) -> Tensor:
     """bool [num_samples, B, N, N]: independent trees, each drawn in proportion to exp(score)."""
     checked = checked_sentences(scores, lengths)
@@ -53,7 +52,7 @@ def sample(
 
 
 @takes_arrays
-def entropy(scores: Tensor, *, lengths: MaybeTensor = None) -> Tensor:
+def entropy(scores: Tensor, *, lengths: Lengths | None = None) -> Tensor:
     """[B]: the entropy of the distribution over trees, in nats. It is 0 with no possible tree."""
     out: Tensor = SPANS.entropy(*checked_sentences(scores, lengths))
     return out

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <limits>
 #include <stdexcept>
@@ -52,13 +53,24 @@ void* current_stream(int device_index) {
   return stream;
 }
 
+// The stable ABI has no type for this error. python/sparring/_operator/memory.py knows it by its first words.
+[[noreturn]] void refuse_memory(std::span<const int64_t> sizes, DType dtype, Device device) {
+  auto bytes = static_cast<double>(aoti_torch_dtype_element_size(torch_dtypes().at(static_cast<size_t>(dtype))));
+  for (const int64_t size : sizes) bytes *= static_cast<double>(size);
+  std::array<char, 32> amount{};
+  std::snprintf(amount.data(), amount.size(), "%.4g", bytes / (1 << 30));
+  throw std::runtime_error(std::string("sparring: out of memory. Tried to allocate ") + amount.data() + " GiB on " +
+                           (device.kind == Device::Kind::cuda ? "cuda:" + std::to_string(device.index) : "cpu"));
+}
+
 // With SPARRING_POISON set, new memory is filled, so that a test sees what a kernel failed to write.
 Tensor new_tensor(std::span<const int64_t> sizes, DType dtype, Device device, double poison) {
   static const bool poisons = std::getenv("SPARRING_POISON") != nullptr;
   std::array<int64_t, View::kMaxRank> strides{};
-  int64_t stride = 1;
+  // A product that wraps belongs to a tensor that is empty or cannot be had.
+  uint64_t stride = 1;
   for (size_t axis = sizes.size(); axis-- > 0;) {
-    strides.at(axis) = stride;
+    strides.at(axis) = static_cast<int64_t>(stride & INT64_MAX);
     stride *= std::max<int64_t>(sizes[axis], 1);
   }
   const bool cuda = device.kind == Device::Kind::cuda;
@@ -66,10 +78,7 @@ Tensor new_tensor(std::span<const int64_t> sizes, DType dtype, Device device, do
   const AOTITorchError error = aoti_torch_empty_strided(
       static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), torch_dtypes().at(static_cast<size_t>(dtype)),
       cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index, &handle);
-  if (error != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("sparring: out of memory for " + std::to_string(stride) + " elements on " +
-                             (cuda ? "cuda:" + std::to_string(device.index) : "cpu"));
-  }
+  if (error != AOTI_TORCH_SUCCESS) refuse_memory(sizes, dtype, device);
   const Tensor tensor(handle);
   return poisons ? torch::stable::fill_(tensor, poison) : tensor;
 }

@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-
 #include "sparring/losses.h"
 #include "support.h"
 

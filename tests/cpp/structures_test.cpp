@@ -1,6 +1,5 @@
 #include <gtest/gtest.h>
 
-
 #include "sparring/segments.h"
 #include "sparring/trees.h"
 #include "support.h"

@@ -70,6 +70,8 @@ inline constexpr Semiring kSemirings[] = {Semiring::log,    Semiring::max_plus, 
 
 inline double tolerance(double value) { return 5e-5 + 2e-6 * std::abs(value); }
 
-inline double sum_of(const Array<float>& array) { return std::accumulate(array.values.begin(), array.values.end(), 0.0); }
+inline double sum_of(const Array<float>& array) {
+  return std::accumulate(array.values.begin(), array.values.end(), 0.0);
+}
 
 }  // namespace sparring::test

@@ -2,6 +2,7 @@ import ctypes
 import os
 import platform
 from contextlib import nullcontext
+from importlib import import_module
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="test on this device alone")
+    parser.addoption("--require-peers", action="store_true", help="fail, and do not skip, if a peer does not load")
 
 
 _GLUE_FILES = (
@@ -97,6 +99,21 @@ def device(request):
     # A default device sends every PyTorch call through Python.
     with nullcontext() if request.param == "cpu" else torch.device(request.param):
         yield request.param
+
+
+@pytest.fixture
+def peer(request):
+    """Imports a library that a test compares with. One that is built for another PyTorch fails in many ways."""
+
+    def load(name):
+        try:
+            return import_module(name)
+        except (ImportError, OSError, RuntimeError) as error:
+            if request.config.getoption("--require-peers"):
+                raise
+            pytest.skip(f"{name} does not load: {error}")
+
+    return load
 
 
 @pytest.fixture

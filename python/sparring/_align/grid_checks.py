@@ -13,17 +13,15 @@ from sparring._operator.checks import (
     float32_under_autocast,
 )
 from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_lengths, checked_score
+from sparring._structure.checks import Lengths, checked_lengths, checked_score
 
 
-def checked_cells(name: str, cells: Tensor, lengths: MaybeTensor) -> tuple[Tensor, MaybeTensor]:
+def checked_cells(name: str, cells: Tensor, lengths: Lengths | None) -> tuple[Tensor, MaybeTensor]:
     check_float_tensor(name, cells)
     check_axes(name, cells, "items, rows, columns")
-    if lengths is not None:
-        lengths, _ = checked_lengths(
-            lengths, ("items, rows and columns", (cells.shape[0], 2)), cells.shape[1:], name, cells
-        )
-    return float32_under_autocast(cells), lengths
+    shape = "items, rows and columns", (cells.shape[0], 2)
+    sizes = None if lengths is None else checked_lengths(lengths, shape, cells.shape[1:], name, cells)[0]
+    return float32_under_autocast(cells), sizes
 
 
 def checked_band(band: Any) -> int | None:
@@ -37,7 +35,7 @@ def checked_temperature(name: str, value: Any) -> float:
     return temperature
 
 
-def checked_grid(scores: Tensor, moves: tuple[Any, Any, Any], lengths: MaybeTensor, band: Any) -> tuple[Any, ...]:
+def checked_grid(scores: Tensor, moves: tuple[Any, Any, Any], lengths: Lengths | None, band: Any) -> tuple[Any, ...]:
     """The arguments of `Grid.of`."""
     scores, lengths = checked_cells("scores", scores, lengths)
     tensors, numbers = zip(
@@ -62,7 +60,10 @@ def _checked_move(name: str, move: Any, scores: Tensor) -> tuple[MaybeTensor, fl
 
 def checked_gap(name: str, gap: Any, similarity: Tensor) -> tuple[MaybeTensor, float]:
     if not isinstance(gap, Tensor):
-        return None, checked_number(name, gap, "a number or a tensor with no axes")
+        score = checked_number(name, gap, "a number or a tensor with no axes")
+        if score > 0:
+            raise ValueError(f"{name}: expected a score of 0 or less, got {gap}. If that is a penalty, pass {-gap}")
+        return None, score
     if gap.dim() != 0:
         raise ValueError(f"{name}: expected a number or a tensor with no axes, got the shape {tuple(gap.shape)}")
     return checked_score(name, gap, "similarity", similarity), 0.0

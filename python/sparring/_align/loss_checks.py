@@ -15,9 +15,7 @@ from sparring._operator.checks import (
     checked_integer,
     float32_under_autocast,
 )
-from sparring._structure.checks import INTEGERS, check_range, integers_beside, is_readable
-
-Lengths = Tensor | Sequence[int]
+from sparring._structure.checks import INTEGERS, check_range, integers_beside, is_readable, listed_integers
 
 
 def checked_scores(name: str, scores: Tensor, axes: str) -> Tensor:
@@ -44,8 +42,7 @@ def checked_counts(
 ) -> tuple[Tensor, list[int] | None]:
     """One for each item on the scores' device, and their values where those can be read without waiting."""
     if isinstance(lengths, int | Sequence):
-        listed = [lengths] if isinstance(lengths, int) else lengths
-        lengths = torch.tensor([checked_integer(name, length) for length in listed], dtype=torch.int64, device="cpu")
+        lengths = listed_integers(name, [lengths] if isinstance(lengths, int) else list(lengths))
     check_tensor(name, lengths, INTEGERS)
     if lengths.numel() != items:
         raise ValueError(

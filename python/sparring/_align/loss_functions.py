@@ -1,10 +1,10 @@
 """CTC, forced alignment and the transducer, as `sparring.align` offers them."""
 
+import torch
 from torch import Tensor
 
 from sparring._align import losses
 from sparring._align.loss_checks import (
-    Lengths,
     check_padded_targets,
     checked_blank,
     checked_counts,
@@ -14,7 +14,7 @@ from sparring._align.loss_checks import (
 )
 from sparring._operator.arrays import takes_arrays
 from sparring._operator.checks import checked_number
-from sparring._structure.checks import INTEGERS, integers_beside
+from sparring._structure.checks import INTEGERS, Lengths, integers_beside
 
 _SIGNED = tuple(dtype for dtype in INTEGERS if dtype.is_signed)
 
@@ -68,9 +68,10 @@ def forced_align(
             ("target_lengths", target_lengths, targets.shape[1]),
         )
     ]
-    labels, taken = losses.best_labels(
-        scores, integers_beside("targets", targets, "log_probs", scores), *counts, checked_blank(blank, classes)
-    )
+    blank = checked_blank(blank, classes)
+    if blank > torch.iinfo(targets.dtype).max:
+        raise ValueError(f"blank: expected one that the targets' type, {targets.dtype}, can hold, got {blank}")
+    labels, taken = losses.best_labels(scores, integers_beside("targets", targets, "log_probs", scores), *counts, blank)
     return labels.to(targets.dtype), taken
 
 
@@ -88,7 +89,7 @@ def rnnt_loss(
     """torchaudio's transducer loss, for `logits` [B, T, U + 1, C] and `targets` [B, S] with any strides and padding.
 
     A negative `blank` counts from the last class. A `clamp` above 0 limits each utterance's gradient on both sides,
-    before the reduction.
+    before the reduction. A target that is the blank is a bad value.
     """
     scores = checked_scores("logits", logits, "utterances, frames, labels + 1, classes")
     items, frames, rows, classes = scores.shape

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from sparring._align.loss_checks import Lengths, checked_reduction
+from sparring._align.loss_checks import checked_reduction
 from sparring._align.loss_functions import ctc_loss, rnnt_loss
+from sparring._structure.checks import Lengths
 
 
 class CTCLoss(torch.nn.Module):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from sparring._matmul.banded import Banded
-from sparring._operator.checks import check_float_tensor, check_like, float32_under_autocast
+from sparring._operator.checks import check_float_tensor, float32_under_autocast
 from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_end, checked_lengths, checked_score, is_1_or
+from sparring._structure.checks import Lengths, checked_end, checked_lengths, checked_mask, checked_score, is_1_or
 
 
 def checked_chain(
@@ -17,7 +17,7 @@ def checked_chain(
     initial: MaybeTensor,
     final: MaybeTensor,
     mask: MaybeTensor,
-    lengths: MaybeTensor,
+    lengths: Lengths | None,
 ) -> tuple[Any, ...]:
     """The arguments of `Chain.of`. The lengths become part of the mask."""
     check_float_tensor("emissions", emissions)
@@ -38,15 +38,15 @@ def checked_chain(
         )
     initial, final = checked_end("initial", initial, emissions), checked_end("final", final, emissions)
     if mask is not None:
-        check_like("mask", mask, (torch.bool,), ("sequences, steps", (sequences, steps)), "emissions", emissions)
+        mask = checked_mask(mask, "sequences, steps", emissions)
     if lengths is not None:
         initial, mask = _with_lengths(emissions, initial, mask, lengths)
     return emissions, stored, initial, final, mask, transitions.lower if is_banded else None
 
 
-def _with_lengths(emissions: Tensor, initial: MaybeTensor, mask: MaybeTensor, lengths: Tensor) -> tuple[Any, Tensor]:
+def _with_lengths(emissions: Tensor, initial: MaybeTensor, mask: MaybeTensor, given: Lengths) -> tuple[Any, Tensor]:
     sequences, steps, _ = emissions.shape
-    lengths, is_valid = checked_lengths(lengths, ("sequences", (sequences,)), (steps,), "emissions", emissions)
+    lengths, is_valid = checked_lengths(given, ("sequences", (sequences,)), (steps,), "emissions", emissions)
     lengths = lengths.unsqueeze(1)
     live = torch.arange(steps, device=emissions.device) < lengths
     live = live if mask is None else live & mask

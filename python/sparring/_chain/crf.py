@@ -14,13 +14,11 @@ from sparring._operator.checks import (
     check_shape,
     check_tensor,
     checked_integer,
-    compute_dtype,
     float32_under_autocast,
-    narrowed,
 )
 from sparring._operator.modes import hidden_from_dynamo, is_tracked
 from sparring._operator.modules import draw_parameters
-from sparring._structure.checks import INTEGERS, checked_score
+from sparring._structure.checks import INTEGERS, checked_mask, checked_score
 from sparring._structure.functions import promoted
 
 _RULES = {"allowed": "transitions", "allowed_start": "start_transitions", "allowed_end": "end_transitions"}
@@ -72,7 +70,7 @@ def _checked_rule(name: str, rule: Rule, shape: torch.Size) -> Tensor | None:
 
 @hidden_from_dynamo
 def _likelihood(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, *others: Any) -> Tensor:
-    scores, dtype = promoted(emissions, transitions, start, end)
+    scores, _ = promoted(emissions, transitions, start, end)
     try:
         out: Tensor = CrfLikelihood.dispatch(*scores, *others, is_tracked(*scores))[0]
     except RuntimeError as error:
@@ -80,7 +78,7 @@ def _likelihood(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tens
         if not str(error).startswith("tags: expected"):
             raise
         raise ValueError(str(error)) from None
-    return narrowed(out, dtype)
+    return out
 
 
 class CRF(nn.Module):
@@ -168,8 +166,6 @@ class CRF(nn.Module):
         With `nbest`, each sequence gets a list of up to that many of its possible paths, best first.
         """
         scores = self._chain(emissions, mask)
-        # Half types would round the totals, and could overflow.
-        scores["emissions"] = scores["emissions"].to(compute_dtype(scores["emissions"].dtype))
         if nbest is None:
             totals, paths = (result.unsqueeze(1) for result in chain.viterbi(**scores))
         else:
@@ -180,10 +176,16 @@ class CRF(nn.Module):
         for sequence, (own_totals, own_paths) in enumerate(zip(totals.tolist(), paths.tolist(), strict=True)):
             if math.isnan(own_totals[0]):
                 raise ValueError(
-                    f"emissions: expected no NaN in a live step or the CRF, got one for sequence {sequence}"
+                    f"emissions: expected no NaN or +inf in a live step or the CRF, got one for sequence {sequence}"
                 )
             lists = [[tag for tag in path if tag != _SKIPPED] for path in own_paths]
-            found.append(lists[0] if nbest is None else lists[: sum(total > -math.inf for total in own_totals)])
+            # A total of -inf may have overflowed, and its path is then possible.
+            possible = (
+                tags
+                for tags, total in zip(lists, own_totals, strict=True)
+                if total > -math.inf or (tags and tags[0] >= 0)
+            )
+            found.append(lists[0] if nbest is None else list(possible))
         return found
 
     def extra_repr(self) -> str:
@@ -213,10 +215,7 @@ class CRF(nn.Module):
                 f"got {tuple(emissions.shape)}"
             )
         if mask is not None:
-            check_like(
-                "mask", mask, (torch.bool, *INTEGERS), (self._axes(), emissions.shape[:2]), "emissions", emissions
-            )
-            mask = mask.bool()
+            mask = checked_mask(mask, self._axes(), emissions)
         return [emissions, *parameters], mask
 
     def _chain(self, emissions: Tensor, mask: Tensor | None) -> dict[str, Any]:

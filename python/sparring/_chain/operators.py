@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from sparring._operator.description import Gradients, MaybeTensor, Size, bits_of
 from sparring._operator.modes import is_captured, is_tracked
-from sparring._structure.description import Items, Kernels, MaybeItems, Structure
+from sparring._structure.description import Items, Kernels, MaybeItems, Structure, offsets_of
 from sparring._structure.functions import Functions
 from sparring._structure.rules import Best, Rules, SumsOverItems
 
@@ -48,6 +48,9 @@ class Chain(Structure):
         sequences, _, states = emissions.shape
         initial, final = (None if end is None else end.expand(sequences, states) for end in (initial, final))
         return cls(emissions, transitions, initial, final, mask, lower)
+
+    def first_without_offsets(self) -> Tensor:
+        return self.emissions - offsets_of(self.emissions, 2)
 
     def empty_messages(self) -> Tensor:
         sequences, steps, states = self.emissions.shape

@@ -1,11 +1,13 @@
 """`sparring.Banded`."""
 
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sparring._operator.arrays import Array, Holder, takes_arrays, view_as_tensor
 from sparring._operator.checks import checked_integer
 from sparring._operator.private import pytree
 
@@ -18,9 +20,9 @@ def _check_band(lower: Any, upper: Any) -> tuple[int, int]:
 
 
 def _check_matrices(name: str, value: object, axes: str) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if value.dim() < 2:
+    if not isinstance(value, (Tensor, np.ndarray)):
+        raise TypeError(f"{name}: expected a tensor or an array, got {type(value).__name__}")
+    if value.ndim < 2:
         raise ValueError(f"{name}: expected at least 2 axes, [..., {axes}], got the shape {tuple(value.shape)}")
 
 
@@ -36,15 +38,15 @@ def _take_or_fill(source: Tensor, places: Tensor, fill: float) -> Tensor:
     return torch.where(clamped == places, source.gather(-1, clamped.expand(*source.shape[:-1], -1)), fill)
 
 
-class Banded:
+class Banded(Holder):
     """Square matrices that have only the entries (i, j) with -lower <= j - i <= upper.
 
     `data` is [..., n, lower + upper + 1], and `data[..., i, lower + j - i]` holds entry (i, j). One of `lower` and
     `upper` may be negative. Entries outside the band are absent: they make no term in a product. Slots that fall
-    outside the matrix are ignored, whatever they hold.
+    outside the matrix are ignored, whatever they hold. With a NumPy array as its data, its methods give arrays.
     """
 
-    def __init__(self, data: Tensor, lower: int, upper: int) -> None:
+    def __init__(self, data: Tensor | Array, lower: int, upper: int) -> None:
         _check_matrices("data", data, "rows, width")
         lower, upper = _check_band(lower, upper)
         if data.shape[-1] != lower + upper + 1:
@@ -55,7 +57,8 @@ class Banded:
         self._data, self._lower, self._upper = data, lower, upper
 
     @classmethod
-    def from_dense(cls, matrix: Tensor, lower: int, upper: int) -> "Banded":
+    @takes_arrays
+    def from_dense(cls, matrix: Any, lower: int, upper: int) -> "Banded":
         """Keeps the band of `matrix`, [..., n, n]. Slots outside the matrix hold 0."""
         _check_matrices("matrix", matrix, "rows, columns")
         lower, upper = _check_band(lower, upper)
@@ -66,7 +69,7 @@ class Banded:
 
     @property
     def data(self) -> Tensor:
-        return self._data
+        return cast(Tensor, self._data)
 
     @property
     def lower(self) -> int:
@@ -82,13 +85,14 @@ class Banded:
         return torch.Size((*self._data.shape[:-1], self._data.shape[-2]))
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> Any:
         return self._data.dtype
 
     @property
     def device(self) -> torch.device:
-        return self._data.device
+        return self._data.device if isinstance(self._data, Tensor) else torch.device("cpu")
 
+    @takes_arrays
     def to_dense(self, fill: float = 0.0) -> Tensor:
         """[..., n, n], with `fill` outside the band."""
         positions = torch.arange(self._data.shape[-2], device=self.device)
@@ -97,6 +101,7 @@ class Banded:
         return _take_or_fill(self._data, positions - positions[:, None] + self._lower, fill)
 
     @property
+    @takes_arrays
     def mT(self) -> "Banded":
         """The transpose, as a copy. Slots outside the matrix hold 0."""
         n, width = self._data.shape[-2:]
@@ -107,8 +112,9 @@ class Banded:
         return Banded(padded.gather(-2, rows.expand(*self._data.shape)), self._upper, self._lower)
 
     def to(self, *args: Any, **kwargs: Any) -> "Banded":
-        """As `Tensor.to`."""
-        return Banded(self._data.to(*args, **kwargs), self._lower, self._upper)
+        """As `Tensor.to`. An array becomes a tensor."""
+        data = self._data if isinstance(self._data, Tensor) else view_as_tensor("data", self._data)
+        return Banded(data.to(*args, **kwargs), self._lower, self._upper)
 
     def __repr__(self) -> str:
         return f"Banded(lower={self._lower}, upper={self._upper}, data={self._data!r})"

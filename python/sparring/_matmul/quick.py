@@ -11,6 +11,7 @@ from torch import Tensor, is_grad_enabled
 from sparring._matmul.operators import Matmul, Product
 from sparring._matmul.semirings import LOG, REAL, SAMPLE, SEMIRINGS
 from sparring._operator.checks import allows_tf32
+from sparring._operator.memory import call_typed
 from sparring._operator.modes import PLAIN_TYPES, hidden_from_dynamo, is_eager
 from sparring._operator.private import bare_apply, is_any_autocast_enabled
 from sparring._operator.registration import quick_operator
@@ -73,7 +74,8 @@ class QuickMatmul(torch.autograd.Function):
         if is_grad_enabled() or not is_eager() or type(grad) not in PLAIN_TYPES:
             return *_general_gradients(a, b, semiring, grad, want_a, want_b), None
         is_deterministic = semiring != LOG and torch.are_deterministic_algorithms_enabled()
-        to_a, to_b = _gradients(a, b, saved, grad, semiring | want_a << 4 | want_b << 5 | is_deterministic << 6)
+        options = semiring | want_a << 4 | want_b << 5 | is_deterministic << 6
+        to_a, to_b = call_typed(_gradients, a, b, saved, grad, options)
         return to_a if want_a else None, to_b if want_b else None, None
 
 

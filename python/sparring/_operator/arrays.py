@@ -13,6 +13,17 @@ Array = np.ndarray[Any, Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+class Holder:
+    """A matrix that holds its entries in one tensor, or in one array."""
+
+    _data: Any
+
+    def _holding(self, data: Any) -> Any:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _data=data)
+        return other
+
+
 def takes_arrays(function: _Function) -> _Function:
     """A call with arrays in place of its tensors runs on views of them, and returns arrays."""
 
@@ -23,7 +34,7 @@ def takes_arrays(function: _Function) -> _Function:
         tensors = [_as_tensor(name, value) for name, value in zip(names, args, strict=False)] + [*args[len(names) :]]
         with torch.no_grad():
             results = function(*tensors, **{name: _as_tensor(name, value) for name, value in kwargs.items()})
-        return tuple(result.numpy() for result in results) if isinstance(results, tuple) else results.numpy()
+        return tuple(map(_as_array, results)) if isinstance(results, tuple) else _as_array(results)
 
     # A compiler caches by code object, and limits the entries for each.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
@@ -31,10 +42,16 @@ def takes_arrays(function: _Function) -> _Function:
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray)
+    return isinstance(value._data if isinstance(value, Holder) else value, np.ndarray)
+
+
+def _as_array(result: Any) -> Any:
+    return result._holding(result._data.numpy()) if isinstance(result, Holder) else result.numpy()
 
 
 def _as_tensor(name: str, value: Any) -> Any:
+    if isinstance(value, Holder):
+        return value._holding(_as_tensor(name, value._data))
     if isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a NumPy array, as other arguments are, got a tensor")
     return view_as_tensor(name, value) if _is_array(value) else value

@@ -19,6 +19,7 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 from torch import Tensor
 from typing_extensions import Self
 
+from sparring._operator.memory import raise_typed
 from sparring._operator.modes import is_captured, is_tracked
 from sparring._operator.private import below_autograd, is_transformed
 
@@ -100,8 +101,11 @@ class Operator(Generic[Results]):
     @classmethod
     def dispatch_below_autograd(cls, *arguments: Any) -> Any:
         """Skips the registered autograd rule, which is Python and costs more than a small product."""
-        with below_autograd():
-            return cls._bare(*arguments)
+        try:
+            with below_autograd():
+                return cls._bare(*arguments)
+        except RuntimeError as error:
+            raise_typed(error)
 
 
 def bits_of(names: Sequence[str], chosen: Collection[str]) -> int:

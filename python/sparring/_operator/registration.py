@@ -14,6 +14,7 @@ from typing_extensions import dataclass_transform
 from sparring._operator.batching import Batching
 from sparring._operator.derivatives import Derivatives
 from sparring._operator.description import Operator
+from sparring._operator.memory import call_typed
 from sparring._operator.modes import is_captured
 from sparring._operator.native import ops
 from sparring._operator.private import bare_operator
@@ -104,7 +105,7 @@ def _register_rules(described: Any, arguments: Sequence[Field], results: Sequenc
     described._apply = function(forward=forward_with_context)
     # Transforms need the form with `setup_context`, whose every call inspects a signature.
     described._apply_in_transform = function(
-        forward=lambda *values: overload(*values),
+        forward=lambda *values: call_typed(overload, *values),
         setup_context=lambda ctx, inputs, output: derivatives.setup_context(ctx, inputs, output),
         vmap=lambda info, in_dims, *values: batching(described.dispatch, info.batch_size, in_dims, values),
     )

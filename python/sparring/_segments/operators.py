@@ -9,8 +9,8 @@ from typing_extensions import Self
 
 from sparring._operator.checks import check_axes, check_float_tensor, check_shape, float32_under_autocast
 from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_end, checked_lengths, checked_score, is_1_or
-from sparring._structure.description import Items, Kernels, MaybeItems, Structure
+from sparring._structure.checks import Lengths, checked_end, checked_lengths, checked_score, is_1_or
+from sparring._structure.description import Items, Kernels, MaybeItems, Structure, offsets_of
 from sparring._structure.functions import Functions
 
 
@@ -20,7 +20,7 @@ def checked_segments(
     durations: Tensor,
     initial: MaybeTensor,
     final: MaybeTensor,
-    lengths: MaybeTensor,
+    lengths: Lengths | None,
 ) -> tuple[Any, ...]:
     """The arguments of `Segments.of`."""
     check_float_tensor("emissions", emissions)
@@ -63,6 +63,9 @@ class Segments(Structure):
         durations = durations.expand(sequences, 1 if durations.dim() == 2 else -1, -1, -1)
         initial, final = (None if end is None else end.expand(sequences, labels) for end in (initial, final))
         return cls(emissions, transitions.expand(sequences, labels, labels), durations, initial, final, lengths)
+
+    def first_without_offsets(self) -> Tensor:
+        return self.emissions - offsets_of(self.emissions, 2)
 
     def empty_messages(self) -> Tensor:
         """As `chart_size` in src/core/segments/model.h."""

@@ -20,6 +20,7 @@ from sparring._operator.modes import is_captured
 from sparring._operator.private import is_transformed
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+Lengths = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
 
 def checked_score(name: str, value: Tensor, first_name: str, first: Tensor) -> Tensor:
@@ -46,6 +47,25 @@ def checked_end(name: str, end: Tensor | None, emissions: Tensor, axis: str = "s
     return end
 
 
+def checked_mask(mask: Tensor, axes: str, emissions: Tensor) -> Tensor:
+    """As bools. It has the emissions' first two axes."""
+    check_like("mask", mask, (torch.bool, *INTEGERS), (axes, emissions.shape[:2]), "emissions", emissions)
+    return mask.bool()
+
+
+def listed_integers(name: str, values: Any) -> Tensor:
+    """A list of integers, or of such lists, as a tensor on the CPU."""
+
+    def checked(value: Any) -> Any:
+        return [*map(checked, value)] if isinstance(value, list | tuple | range) else checked_integer(name, value)
+
+    integers = checked(values)
+    try:
+        return torch.tensor(integers, dtype=torch.int64, device="cpu")
+    except (ValueError, TypeError, RuntimeError):
+        raise ValueError(f"{name}: expected rows of one length, and integers of 64 bits, got {values}") from None
+
+
 def checked_draws(num_samples: int, generator: torch.Generator | None, first: Tensor) -> tuple[int, Any]:
     """What `Functions.sample` takes before the structure's arguments."""
     check_generator(generator, first)
@@ -70,12 +90,16 @@ def integers_beside(name: str, integers: Tensor, first_name: str, first: Tensor)
 
 
 def checked_lengths(
-    lengths: Tensor, shape: Shape, most: Sequence[int], first_name: str, first: Tensor
+    given: Lengths, shape: Shape, most: Sequence[int], first_name: str, first: Tensor
 ) -> tuple[Tensor, bool]:
     """As int64 on the scores' device, and whether an item's are known to lie from 0 to those in `most`.
 
     If they are not, a bad one must make its item's results NaN, or on a CPU raise.
     """
+    lengths: Any = given
+    if isinstance(given, list | tuple | range):
+        lengths = listed_integers("lengths", given)
+        lengths = lengths if given else lengths.view(0, *shape[1][1:])
     check_tensor("lengths", lengths, INTEGERS)
     check_shape("lengths", lengths, shape)
     is_known = is_readable(lengths)

@@ -24,6 +24,13 @@ def empty_gradients(scores: Iterable[MaybeTensor], wanted: int) -> list[MaybeTen
     ]
 
 
+def offsets_of(scores: Tensor, axis: int) -> Tensor:
+    """The highest along an axis, which is kept, or 0 where that is not finite."""
+    if scores.shape[axis] == 0:
+        return scores.sum(axis, keepdim=True)
+    return scores.amax(axis, keepdim=True).nan_to_num(0, 0, 0)
+
+
 class Kernels(NamedTuple):
     """The names that src/torch registers. Each kernel takes the structure's fields, and then what is listed here."""
 
@@ -84,6 +91,10 @@ class Structure:
     def first(self) -> Tensor:
         score: Tensor = getattr(self, self.SCORES[0])
         return score
+
+    def first_without_offsets(self) -> Tensor:
+        """Less a constant for each set of scores of which every derivation takes one. The distribution is the same."""
+        return self.first()
 
     def with_scores(self, scores: Iterable[MaybeTensor]) -> tuple[Any, ...]:
         """The fields, with other scores."""

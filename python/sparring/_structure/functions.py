@@ -5,9 +5,8 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from sparring._operator.checks import compute_dtype, narrowed
+from sparring._operator.checks import compute_dtype
 from sparring._operator.modes import hidden_from_dynamo, is_tracked
 from sparring._operator.seeds import draw_seeds
 from sparring._structure.description import Structure
@@ -15,7 +14,7 @@ from sparring._structure.rules import Operators
 
 
 def promoted(*scores: Any, keeps_first: bool = False) -> tuple[list[Any], torch.dtype]:
-    """The scores, or None, in one type that kernels take, and the type of the results.
+    """The scores, or None, in one type that kernels take, and the type of results that are not totals.
 
     With `keeps_first`, the first stays of a half type beside others of float32.
     """
@@ -33,7 +32,7 @@ class Functions:
     def __init__(self, structure: type[Structure]) -> None:
         self._structure, self.operators = structure, Operators(structure)
         self.log_partition = self.function(self._log_partition)
-        self.loss = self.function(self._loss, keeps_first=True)
+        self.loss = self.function(self._log_partition, keeps_first=True)  # for kernels that read a half first score
         self.marginals = self.function(self._marginals)
         self.viterbi = self.function(self._viterbi)
         self.entropy = self.function(self._entropy)
@@ -50,22 +49,17 @@ class Functions:
         call.__name__ = call.__qualname__ = f"{self._structure.NAME}{run.__name__}"
         return hidden_from_dynamo(call)
 
-    def _loss(self, structure: Structure, _dtype: torch.dtype) -> Any:
-        """The log partition, which stays float32 for half types. For kernels that read a half first score."""
+    def _log_partition(self, structure: Structure, _dtype: torch.dtype) -> Any:
         return self.operators.partition(*structure.fields(), is_tracked(*structure.all_scores())).call().total
-
-    def _log_partition(self, structure: Structure, dtype: torch.dtype) -> Tensor:
-        return narrowed(self._loss(structure, dtype), dtype)
 
     def _marginals(self, structure: Structure, dtype: torch.dtype) -> Any:
         return self.operators.gradients(*structure.fields(), None, None, 1).call()[0].to(dtype)
 
-    def _viterbi(self, structure: Structure, dtype: torch.dtype) -> Any:
-        score, *derivation = self.operators.viterbi(*structure.fields()).call()
-        return narrowed(score, dtype), *derivation
+    def _viterbi(self, structure: Structure, _dtype: torch.dtype) -> Any:
+        return tuple(self.operators.viterbi(*structure.fields()).call())
 
-    def _entropy(self, structure: Structure, dtype: torch.dtype) -> Tensor:
-        return narrowed(self.operators.entropy(*structure.fields()).call().out, dtype)
+    def _entropy(self, structure: Structure, _dtype: torch.dtype) -> Any:
+        return self.operators.entropy(*structure.fields()).call().out
 
     def _sample(self, structure: Structure, _dtype: torch.dtype, count: int, generator: torch.Generator | None) -> Any:
         first = structure.first()

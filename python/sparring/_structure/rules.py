@@ -137,7 +137,8 @@ class Entropy(Rules):
     def _direction(self) -> list[Any]:
         """The scores, bounded so that the sums of a mask such as `finfo.min` do not overflow."""
         bound = torch.finfo(self.first().dtype).max ** (1 / 3)
-        return [None if score is None else score.clamp(-bound, bound) for score in self.dense_scores()]
+        scores = [self.first_without_offsets(), *self.dense_scores()[1:]]
+        return [None if score is None else score.clamp(-bound, bound) for score in scores]
 
     def backward(self, results: Any, grads: Any, needed: Collection[str]) -> Gradients:
         return self.by_score(self._curvature(-grads.out, bits_of(self.SCORES, needed), self._direction())[0])
@@ -153,7 +154,7 @@ class Entropy(Rules):
 
 
 class Best(Rules):
-    """For an operator that gives scores, and then their derivations. An infinite score has no derivative."""
+    """For an operator that gives scores, and then their derivations. Where there is none, it has no parts to count."""
 
     def outputs(self) -> Any:
         return self.results(self._per_item(), *self.empty_derivations())
@@ -166,12 +167,11 @@ class Best(Rules):
         return [part if results.score.dim() == 2 else part.unsqueeze(1) for part in results[1:]]
 
     def backward(self, results: Any, grads: Any, needed: Collection[str]) -> Gradients:
-        weights = torch.where(results.score.isinf(), 0, grads.score)
+        weights = grads.score
         return self._counts(self._listed(results), weights if weights.dim() == 2 else weights.unsqueeze(1), needed)
 
     def jvp(self, results: Any, tangents: Structure) -> Gradients:
-        change = self._scores_along(tangents.all_scores(), self._listed(results)).view_as(results.score)
-        return {"score": torch.where(results.score.isinf(), 0, change)}
+        return {"score": self._scores_along(tangents.all_scores(), self._listed(results)).view_as(results.score)}
 
 
 class Sample(Rules):

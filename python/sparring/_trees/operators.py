@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from sparring._operator.checks import check_float_tensor, float32_under_autocast
-from sparring._operator.description import MaybeTensor
-from sparring._structure.checks import checked_lengths
-from sparring._structure.description import Items, Kernels, MaybeItems, Structure
+from sparring._structure.checks import Lengths, checked_lengths
+from sparring._structure.description import Items, Kernels, MaybeItems, Structure, offsets_of
 from sparring._structure.functions import Functions
 
 
-def checked_sentences(scores: Tensor, lengths: MaybeTensor) -> tuple[Tensor, MaybeTensor]:
+def checked_sentences(scores: Tensor, lengths: Lengths | None) -> tuple[Any, ...]:
     check_float_tensor("scores", scores)
     if scores.dim() != 3 or scores.shape[1] != scores.shape[2]:
         raise ValueError(f"scores: expected the shape [sentences, words, words], got {tuple(scores.shape)}")
@@ -22,7 +21,7 @@ def checked_sentences(scores: Tensor, lengths: MaybeTensor) -> tuple[Tensor, May
     return float32_under_autocast(scores), lengths
 
 
-def checked_arcs(scores: Tensor, lengths: MaybeTensor, single_root: bool) -> tuple[Any, ...]:
+def checked_arcs(scores: Tensor, lengths: Lengths | None, single_root: bool) -> tuple[Any, ...]:
     if not isinstance(single_root, bool):
         raise TypeError(f"single_root: expected True or False, got {type(single_root).__name__}")
     return *checked_sentences(scores, lengths), single_root
@@ -43,6 +42,10 @@ class Spans(Structure):
     DERIVATION = ("tree",)
     KERNELS = Kernels.named("spans")
 
+    def first_without_offsets(self) -> Tensor:
+        words = torch.arange(self.scores.shape[1], device=self.scores.device)
+        return self.scores.masked_fill(words == words.unsqueeze(1), 0)
+
     def empty_messages(self) -> Tensor:
         return _empty_chart(self.scores, self.scores.shape[1], entries=2)
 
@@ -61,6 +64,13 @@ class Arcs(Structure):
     SCORES = ("scores",)
     DERIVATION = ("heads",)
     KERNELS = Kernels.named("arcs")
+
+    def first_without_offsets(self) -> Tensor:
+        live = self.scores
+        if self.lengths is not None:
+            heads = torch.arange(live.shape[1], device=live.device).unsqueeze(1)
+            live = live.masked_fill(heads >= self.lengths[:, None, None], -torch.inf)
+        return self.scores - offsets_of(live, 1)
 
     def empty_messages(self) -> Tensor:
         return _empty_chart(self.scores, self.scores.shape[1] + 1, entries=7)

@@ -67,7 +67,7 @@ void forced_align(const Context& context, const Utterances& utterances, const Vi
     const Held<Records> records = scratch_records(call, method);
     method.records = records;
     call.fill(path, method.frames.blank);
-    kernels(call).walk(call, Walk{method});
+    model.take_walk(call, Walk{method});
     kernels(call).flow(call, {method, {}, {path}});
     kernels(call).run(call, {shape}, ScoreFrames{method.lattice, model.scores, records, path.as<int64_t>(), out});
   });

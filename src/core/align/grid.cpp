@@ -14,7 +14,7 @@ int64_t saved_size_of(const GridModel& model) {
 void find_totals(const Context& context, GridModel model, const View& total, const std::optional<View>& saved) {
   model.walk.total = model.per_item("total", total);
   model.walk.records = saved_records(model.arguments, saved, model.walk);
-  model.run(context, "log_partition", [&](const Call& call) { kernels(call).walk(call, model.walk); });
+  model.run(context, "log_partition", [&](const Call& call) { walk_exactly(call, model.walk); });
 }
 
 void find_marginals(const Context& context, const GridModel& model, const std::optional<View>& saved,
@@ -78,7 +78,7 @@ void entropy(const Context& context, const AlignmentGrid& grid, const View& out)
   GridModel model(grid);
   model.use(ValueKind::entropy);
   model.walk.mean = model.per_item("out", out);
-  model.run(context, "entropy", [&](const Call& call) { kernels(call).walk(call, model.walk); });
+  model.run(context, "entropy", [&](const Call& call) { walk_exactly(call, model.walk); });
 }
 
 void viterbi(const Context& context, const AlignmentGrid& grid, const View& score, const View& path) {
@@ -100,7 +100,8 @@ void sample_paths(const Context& context, const AlignmentGrid& grid, const View&
   model.run(context, "sample_paths", [&](const Call& call) {
     const Held<Records> records = scratch_records(call, model.walk);
     model.walk.records = records;
-    kernels(call).walk(call, model.walk);
+    if (drawn.count() == 0) return;
+    walk_exactly(call, model.walk);
     call.fill({Layout::row_major({1, 1, drawn.count() * drawn.layers}), drawn.data, drawn.dtype}, 0);
     kernels(call).run(call, along_each_path(drawn),
                       DrawPaths{model.walk.lattice, model.walk.precision, records, keys, drawn});

@@ -15,7 +15,9 @@ GridModel::GridModel(Recurrence recurrence, const char* name, const View& scores
                   arguments.input("lengths", lengths, {1, cells.batch, 2}, {DType::int64}).as<const int64_t>()};
   walk.kind = temperature > 0 ? ValueKind::sum : ValueKind::best;
   walk.precision = compute_dtype(cells.dtype);
-  walk.scale = temperature > 0 ? 1 / temperature : 1;
+  // A lower one would change no result, but scaled scores could overflow even in float64.
+  constexpr double kLowestTemperature = 1e-150;
+  walk.scale = temperature > 0 ? 1 / at_least(temperature, kLowestTemperature) : 1;
   if (!lengths || scores.device.kind != Device::Kind::cpu) return;
   for (int64_t item = 0; item < cells.batch; ++item) {
     if (!walk.lattice.extent(item).is_bad) continue;
@@ -40,6 +42,9 @@ GridModel::GridModel(const LocalAlignment& alignment)
     : GridModel(Recurrence::local, "similarity", alignment.similarity, alignment.lengths, alignment.temperature) {
   walk.planes[1] = {part("gap_open", 1, alignment.gap_open.scores), alignment.gap_open.score};
   walk.planes[2] = {part("gap_extend", 2, alignment.gap_extend.scores), alignment.gap_extend.score};
+  for (const auto& [name, gap] : {std::pair("gap_open", walk.planes[1]), std::pair("gap_extend", walk.planes[2])}) {
+    if (!gap.cells && gap.number > 0) reject(name, "a score of 0 or less, not a penalty", std::to_string(gap.number));
+  }
 }
 
 AnyMatrices GridModel::part(const char* argument, int plane, const std::optional<View>& view) const {
@@ -75,7 +80,7 @@ void GridModel::send_back(const Call& call, Flow flow) const {
     Walk recorded = walk;
     if (has_results) records = scratch_records(call, walk);
     flow.records = recorded.records = records;
-    kernels(call).walk(call, recorded);
+    walk_exactly(call, recorded);
   }
   if (!has_results) return;
 

@@ -124,7 +124,8 @@ struct Strip {
   [[nodiscard]] SPARRING_INLINE int column(int chunk) const { return chunk * kChunk - lead; }
 };
 
-// The choices of a walk, in the order in which it makes them. An item's bytes begin with its total, as a double.
+// The choices of a walk, in the order in which it makes them. An item's bytes begin with a double, which is
+// finite if it has a path, and NaN if its total is.
 //
 // A chunk holds [step, choice, part, lane] shares, or for best values [choice, lane] words with a bit for each step,
 // the first step's highest.
@@ -135,6 +136,7 @@ struct Records {
   char* data = nullptr;
   int64_t item_bytes = 0;
   int chunks = 0, chunk_bytes = 0;
+  DType dtype = DType::float32;  // of the shares
 
   SPARRING_INLINE static constexpr int bytes_of_chunk(Recurrence recurrence, ValueKind kind, int scalar_bytes) {
     const int lane_bytes = kind == ValueKind::best ? sizeof(Bits) : kChunk * (parts_of(kind) - 1) * scalar_bytes;

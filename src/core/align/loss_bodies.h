@@ -24,6 +24,37 @@ struct NormaliseFrames {
   }
 };
 
+// For each item and frame of scores that are not logits: the offset of the classes that its paths use.
+struct OffsetFrames {
+  Lattice lattice;
+  Frames frames;
+
+  template <class Team>
+  SPARRING_INLINE void operator()(const Team& /*team*/, int64_t /*matrix*/, int64_t item, int64_t frame) const {
+    const Extent extent = lattice.extent(item);
+    if (frame >= extent.columns.end) return;
+    const double offset = offset_among(extent.rows.end, [&](int64_t n) {
+      return read(frames.scores, item, frame, n == 0 ? frames.blank : frames.labels(0, item, n - 1));
+    });
+    write(frames.normalisers, item, frame, 0, offset), write(frames.normalisers, item, frame, 1, 0);
+  }
+};
+
+// A crew has an item.
+struct SumFrameOffsets {
+  static constexpr bool kHasCrew = true;
+  Lattice lattice;
+  AnyMatrices normalisers;
+  double* sums;
+
+  template <class Crew>
+  SPARRING_INLINE void operator()(const Crew& crew, int64_t item) const {
+    const double sum = sum_offsets(crew, lattice.extent(item).columns.end,
+                                   [&](int frame) { return read(normalisers, item, frame, 0); });
+    if (crew.index == 0 && crew.team.rank == 0) sums[item] = sum;
+  }
+};
+
 // Writes the gradient of the classes that no flow takes.
 template <class T, class Team>
 SPARRING_INLINE void write_untaken(const Team& team, const ClassRow& scores, const Softmax<T>& softmax,
@@ -166,8 +197,7 @@ struct TransducerGradient : TransducerGrid<T> {
     const auto gradient_of = [&](int taken, T flow) {
       return softmax.template gradient<ScalarMath<T>>(scores.load<T>(taken), flow);
     };
-    const T to_blank = gradient_of(grid.blank, label == grid.blank ? by_blank + by_label : by_blank),
-            to_label = gradient_of(label, by_label);
+    const T to_blank = gradient_of(grid.blank, by_blank), to_label = gradient_of(label, by_label);
     write_untaken(team, scores, softmax, target);
     if (team.rank != 0) return;
     target.store(label, to_label);

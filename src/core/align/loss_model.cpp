@@ -62,8 +62,8 @@ void LossModel::check_values() const {
       if (transcripts.is_label(label)) continue;
       reject(
           "targets",
-          "labels from 0 to " + std::to_string(transcripts.classes - 1) +
-              (transcripts.is_ctc ? " other than the blank, " + std::to_string(transcripts.blank) : ""),
+          "labels from 0 to " + std::to_string(transcripts.classes - 1) + " other than the blank, " +
+              std::to_string(transcripts.blank),
           std::to_string(label) + " at position " + std::to_string(position) + " of utterance " + std::to_string(item));
     }
     if (transcripts.is_joined) offset += count;
@@ -118,13 +118,28 @@ std::shared_ptr<void> LossModel::read_targets(const Call& call) {
   return notes;
 }
 
+void LossModel::take_walk(const Call& call, Walk walk) const {
+  if (!transcripts.is_ctc) return walk_exactly(call, walk);
+  if (holds_logits_) return kernels(call).walk(call, walk);
+  const auto normalisers = call.scratch(method.precision, {transcripts.items, transcripts.frames, 2});
+  const auto sums = call.scratch<double>({1, 1, transcripts.items});
+  walk.frames.normalisers = normalisers;
+  kernels(call).run(call, {{1, transcripts.items, transcripts.frames}, 1, 16}, OffsetFrames{walk.lattice, walk.frames});
+  if (walk.total) {
+    walk.offsets = sums.data;
+    kernels(call).run(call, crews_over(transcripts.items, transcripts.frames),
+                      SumFrameOffsets{walk.lattice, normalisers, sums.data});
+  }
+  kernels(call).walk(call, walk);
+}
+
 void LossModel::finish(const Call& call, Walk walk, Reduction reduction, bool zeroes_infinity,
                        const AnyMatrices& out) const {
   const auto totals = call.scratch(method.precision, {1, 1, transcripts.items});
   walk.total = totals;
-  if (transcripts.items > 0) kernels(call).walk(call, walk);
+  if (transcripts.items > 0) take_walk(call, walk);
   kernels(call).run(call, {{1, 1, 1}, 6 * transcripts.items},
-                    ReduceLosses{transcripts, reduction, zeroes_infinity, totals, out});
+                    ReduceLosses{transcripts, reduction, zeroes_infinity, holds_logits_, totals, method.records, out});
 }
 
 Work LossModel::over_classes(Shape rows) const {

@@ -35,6 +35,9 @@ class LossModel {
     });
   }
 
+  // For one item or more.
+  void take_walk(const Call& call, Walk walk) const;
+
   // Walks, and reduces the losses.
   void finish(const Call& call, Walk walk, Reduction reduction, bool zeroes_infinity, const AnyMatrices& out) const;
 

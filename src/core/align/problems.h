@@ -18,6 +18,8 @@ struct ReadTargets;
 struct SortLabels;
 struct ReduceLosses;
 struct ScoreFrames;
+struct OffsetFrames;
+struct SumFrameOffsets;
 template <class T>
 struct NormaliseFrames;
 template <class T>
@@ -27,15 +29,17 @@ struct TransducerMoves;
 template <class T>
 struct TransducerGradient;
 
-using AlignRunners = Runners<MarkBadItems, SumGaps, DrawPaths, ScorePaths, CountCells, FindOffsets, ReadTargets,
-                             SortLabels, ReduceLosses, ScoreFrames, NormaliseFrames<float>, NormaliseFrames<double>,
-                             CtcGradient<float>, CtcGradient<double>, TransducerMoves<float>, TransducerMoves<double>,
-                             TransducerGradient<float>, TransducerGradient<double>>;
+using AlignRunners =
+    Runners<MarkBadItems, SumGaps, DrawPaths, ScorePaths, CountCells, FindOffsets, ReadTargets, SortLabels,
+            ReduceLosses, ScoreFrames, OffsetFrames, SumFrameOffsets, NormaliseFrames<float>, NormaliseFrames<double>,
+            CtcGradient<float>, CtcGradient<double>, TransducerMoves<float>, TransducerMoves<double>,
+            TransducerGradient<float>, TransducerGradient<double>>;
 
 }  // namespace align
 
 // No problem is without items.
 struct AlignKernels {
+  // If the walk has `doubts`, this also takes its `second()`.
   void (*walk)(const Call&, const align::Walk&);
   void (*flow)(const Call&, const align::Flow&);
   align::AlignRunners run;

@@ -7,12 +7,12 @@ Records records_for(const Method& method) {
   const int chunk_bytes =
       Records::bytes_of_chunk(lattice.recurrence, method.kind, static_cast<int>(size_of(method.precision)));
   return {nullptr, Records::kHeaderBytes + int64_t{lattice.strips()} * lattice.chunks() * chunk_bytes, lattice.chunks(),
-          chunk_bytes};
+          chunk_bytes, method.precision};
 }
 
 Held<Records> scratch_records(const Call& call, const Method& method) {
   Records records = records_for(method);
-  const auto memory = call.allocate(method.lattice.shape.batch * records.item_bytes);
+  const auto memory = call.allocate(bytes_of({1, 1, method.lattice.shape.batch}, records.item_bytes));
   records.data = static_cast<char*>(memory.get());
   return {records, memory};
 }
@@ -30,6 +30,13 @@ Records saved_records(const Arguments& arguments, const std::optional<View>& sav
       (rows.column_stride != 1 || records.item_bytes % 16 != 0 || reinterpret_cast<uintptr_t>(rows.data) % 16 != 0))
     reject("saved", "rows without gaps that start at multiples of 16 bytes", "others");
   return records;
+}
+
+void walk_exactly(const Call& call, Walk walk) {
+  if (walk.precision == DType::float64) return kernels(call).walk(call, walk);
+  const auto doubts = call.scratch<uint8_t>({1, 1, walk.lattice.shape.batch});
+  walk.doubts = doubts.data;
+  kernels(call).walk(call, walk);
 }
 
 void check_scores(const char* argument, const View& scores, int rank) {

@@ -17,6 +17,9 @@ Held<Records> scratch_records(const Call& call, const Method& method);
 Records saved_records(const Arguments& arguments, const std::optional<View>& saved, const Method& method,
                       int64_t further_bytes = 0);
 
+// Walks a grid or a local alignment. A float32 walk is followed by one in float64, of the items that need it.
+void walk_exactly(const Call& call, Walk walk);
+
 // A view of this many axes, with a float type, and sizes that a lattice can have.
 void check_scores(const char* argument, const View& scores, int rank);
 

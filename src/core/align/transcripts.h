@@ -30,8 +30,7 @@ struct Transcripts {
     return integer_at(targets, is_joined ? 0 : item, position);
   }
   [[nodiscard]] SPARRING_INLINE bool is_label(int64_t number) const {
-    const bool is_ctc_blank = is_ctc && number == blank;
-    return number >= 0 && number < classes && !is_ctc_blank;
+    return number >= 0 && number < classes && number != blank;
   }
 
   // What the reduction divides an item's loss by.
@@ -136,15 +135,21 @@ struct SortLabels {
 struct ReduceLosses {
   Transcripts transcripts;
   Reduction reduction;
-  bool zeroes_infinity;
-  AnyMatrices totals, loss;
+  bool zeroes_infinity, holds_logits;
+  AnyMatrices totals;
+  Records records;
+  AnyMatrices loss;
 
   template <class Team>
   SPARRING_INLINE void operator()(const Team& team, int64_t /*matrix*/, int64_t /*row*/, int64_t /*column*/) const {
     double sum = reduction == Reduction::mean && transcripts.items == 0 ? kNaN<double> : 0;
     for (int64_t item = team.rank; item < transcripts.items; item += team.size) {
       const double total = read(totals, 0, 0, item);
-      const double own = zeroes_infinity && total == -kInfinity<double> ? 0 : 0 - total;
+      const bool is_zeroed = zeroes_infinity && total == -kInfinity<double>;
+      // That total may have overflowed, and must then pass no gradient either.
+      if (is_zeroed && records) records.total(item) = total;
+      // Rounding can take a probability just over 1.
+      const double own = is_zeroed || (holds_logits && total > 0) ? 0 : 0 - total;
       if (reduction == Reduction::none) write(loss, 0, 0, item, own);
       sum += own / static_cast<double>(transcripts.divisor(reduction, item));
     }

@@ -3,6 +3,8 @@
 
 #include "core/align/lattice.h"
 #include "core/base/items.h"
+#include "core/math/drift.h"
+#include "core/math/offsets.h"
 
 namespace sparring::align {
 
@@ -73,16 +75,36 @@ struct Method {
 struct Walk : Method {
   Plane planes[2 * kMostPlanes]{};  // the scores, and then their tangents
   AnyMatrices total{}, mean{};      // [0, 0, item]
+  const double* offsets = nullptr;  // [item]: the sum of those that CTC's normalisers took out
+  // [item]: a float32 walk says here whether its second, in float64, must take the item.
+  uint8_t* doubts = nullptr;
 
   [[nodiscard]] bool has_moves() const { return planes[1].cells || planes[2].cells || planes[3].cells; }
 
+  [[nodiscard]] Walk second() const {
+    Walk wide = *this;
+    wide.precision = DType::float64;
+    return wide;
+  }
+  [[nodiscard]] SPARRING_INLINE bool skips(int64_t item) const {
+    return doubts != nullptr && precision == DType::float64 && doubts[item] == 0;
+  }
+
   SPARRING_INLINE void finish(int64_t item, double log, double own_mean) const {
-    const double unscaled = log / scale + 0.0;
-    const double rounded = total && total.dtype == DType::float32 ? static_cast<float>(unscaled) : unscaled;
-    if (records) records.total(item) = rounded;
-    if (total) write(total, 0, 0, item, rounded);
+    log = nan_for_infinity(log);
+    const double offset = offsets != nullptr && !is_infinite(log) ? offsets[item] : 0;
+    if (records) records.total(item) = log;
+    if (total) write(total, 0, 0, item, log / scale + offset);
     if (kind == ValueKind::entropy && own_mean < 0) own_mean = 0;
     if (mean) write(mean, 0, 0, item, is_nan(log) ? log : is_infinite(log) ? 0 : own_mean);
+    if (doubts != nullptr && precision != DType::float64) doubts[item] = is_in_doubt(lattice.extent(item), log);
+  }
+  // Beyond 2^20, float32 may have rounded the exponents, or overflowed.
+  [[nodiscard]] SPARRING_INLINE bool is_in_doubt(const Extent& extent, double log) const {
+    const Drift drift(extent.pattern.choices);
+    return !extent.is_empty() &&
+           (!(std::abs(log) < 0x1p20) ||
+            (kind == ValueKind::sum && drift.casts_doubt(int64_t{extent.rows.end} + extent.columns.end, log)));
   }
   template <class Value>
   SPARRING_INLINE void finish(int64_t item, const Value& value) const {

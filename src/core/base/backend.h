@@ -48,6 +48,14 @@ struct Held : Array {
   Held(const Array& array, std::shared_ptr<void> memory = {}) : Array(array), memory(std::move(memory)) {}
 };
 
+// A size that int64 cannot hold becomes one that no allocator grants.
+inline int64_t bytes_of(Shape shape, int64_t element_bytes) {
+  constexpr int64_t kTooMany = int64_t{1} << 62;
+  const double bytes = static_cast<double>(shape.batch) * static_cast<double>(shape.rows) *
+                       static_cast<double>(shape.columns) * static_cast<double>(element_bytes);
+  return bytes == 0 ? 0 : bytes < static_cast<double>(kTooMany) ? shape.count() * element_bytes : kTooMany;
+}
+
 struct Call {
   Call(const Context& context, Device device, std::string_view operation, int64_t spare_bytes = 0);
   ~Call();
@@ -82,15 +90,16 @@ struct Call {
   }
 
   // Uninitialised row-major matrices whose rows start at multiples of `row_multiple` elements.
-  [[nodiscard]] __attribute__((noinline)) Held<AnyMatrices> scratch(DType dtype, Shape shape, int64_t row_multiple = 1) const {
-    const Layout layout = Layout::row_major(shape, round_up(shape.columns, row_multiple));
-    const auto memory = allocate(layout.batch * layout.batch_stride * size_of(dtype));
-    return {{layout, memory.get(), dtype}, memory};
+  [[nodiscard]] __attribute__((noinline)) Held<AnyMatrices> scratch(DType dtype, Shape shape,
+                                                                    int64_t row_multiple = 1) const {
+    const int64_t pitch = round_up(shape.columns, row_multiple);
+    const auto memory = allocate(bytes_of({shape.batch, shape.rows, pitch}, size_of(dtype)));
+    return {{Layout::row_major(shape, pitch), memory.get(), dtype}, memory};
   }
 
   template <class T>
   [[nodiscard]] __attribute__((noinline)) Held<Matrices<T>> scratch(Shape shape) const {
-    const auto memory = allocate(shape.count() * static_cast<int64_t>(sizeof(T)));
+    const auto memory = allocate(bytes_of(shape, sizeof(T)));
     return {{Layout::row_major(shape), static_cast<T*>(memory.get())}, memory};
   }
 
@@ -106,7 +115,8 @@ struct Call {
   }
 
   // A row-major copy. A matrix that the whole batch shares is copied once.
-  [[nodiscard]] __attribute__((noinline)) Held<AnyMatrices> copy_of(AnyMatrices source, DType dtype, int64_t row_multiple = 1) const {
+  [[nodiscard]] __attribute__((noinline)) Held<AnyMatrices> copy_of(AnyMatrices source, DType dtype,
+                                                                    int64_t row_multiple = 1) const {
     const int64_t batch = source.batch;
     const bool shared = source.batch_stride == 0;
     if (shared) source.batch = 1;

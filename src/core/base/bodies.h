@@ -20,6 +20,12 @@ struct Work {
   int64_t teams = 1, bytes = 0, team_bytes = 0;
 };
 
+// A crew for each item, whose members take one of `count` elements each. A team has one double of memory.
+inline Work crews_over(int64_t items, int64_t count) {
+  constexpr int64_t kWholeTeam = 32;
+  return {{1, 1, items}, kWholeTeam, 8.0 * static_cast<double>(count), ceil_div(count, kWholeTeam), 0, sizeof(double)};
+}
+
 template <class Body>
 using Runner = void (*)(const Call&, const Work&, const Body&);
 

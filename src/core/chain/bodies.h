@@ -6,4 +6,5 @@
 #include "core/chain/gradient_bodies.h"
 #include "core/chain/path_bodies.h"
 #include "core/chain/schedule_bodies.h"
+#include "core/chain/second_walk_bodies.h"
 #include "core/chain/top_paths.h"

@@ -1,6 +1,7 @@
 // A chain's totals, and their derivatives.
 #include "core/chain/gradients.h"
 #include "core/chain/model.h"
+#include "core/chain/second_walk.h"
 
 namespace sparring {
 namespace {
@@ -22,10 +23,12 @@ void differentiate_afresh(const Call& call, const Scores<T>& scores, ValueKind k
 
 void log_partition(const Context& context, const Chain& chain, const View& total, const std::optional<View>& messages) {
   with_model(chain, {}, [&]<class T>(Model<T>& model) {
-    const Results<T> results{model.output("total", total, model.per_sequence())};
+    const Results results{model.output("total", total, model.per_sequence())};
     const Cells<T> saved = messages_of<T>(model.arguments, messages, model.scores.emissions.shape());
-    model.run(context, "log_partition",
-              [&](const Call& call) { Schedule<T>(call, model.scores, ValueKind::sum).walk_inward(saved, results); });
+    model.run(context, "log_partition", [&](const Call& call) {
+      Schedule<T>(call, model.scores, ValueKind::sum).walk_inward(saved, results);
+      settle_doubts(call, model.scores, ValueKind::sum, results.total, results);
+    });
   });
 }
 
@@ -67,9 +70,11 @@ void hessian_product(const Context& context, const Chain& chain, const ChainDire
 
 void entropy(const Context& context, const Chain& chain, const View& out) {
   with_model(chain, {}, [&]<class T>(Model<T>& model) {
-    const Results<T> results{.total = {}, .mean = model.output("out", out, model.per_sequence())};
-    model.run(context, "entropy",
-              [&](const Call& call) { Schedule<T>(call, model.scores, ValueKind::entropy).walk_inward({}, results); });
+    const Results results{.total = {}, .mean = model.output("out", out, model.per_sequence())};
+    model.run(context, "entropy", [&](const Call& call) {
+      Schedule<T>(call, model.scores, ValueKind::entropy).walk_inward({}, results);
+      settle_doubts(call, model.scores, ValueKind::entropy, results.mean, results);
+    });
   });
 }
 

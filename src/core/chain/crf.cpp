@@ -3,6 +3,7 @@
 #include "core/chain/gradient_bodies.h"
 #include "core/chain/gradients.h"
 #include "core/chain/model.h"
+#include "core/chain/second_walk.h"
 
 namespace sparring {
 namespace {
@@ -105,14 +106,21 @@ void write_likelihood(const Context& context, const Crf& crf, const View& tags, 
   const Scores<T> scores = model.make_chain(call, shifted);
   const auto totals = call.scratch<double>({1, 1, shape.batch}),
              found = call.scratch<double>({1, per_sequence.columns, 2});
-  Schedule<T>(call, scores, ValueKind::sum).walk_inward(messages, {.total = {}, .wide_total = totals});
-  Held<Matrices<double>> gold_scores;
-  if (!model.has_partial_labels()) {
-    gold_scores = call.scratch<double>({shape.batch, 1, shape.rows});
-    run(call, {gold_scores.shape(), 1, 64}, PathSteps<T>{scores, model.gold_paths(), {}, gold_scores, true});
-  }
-  run(call, {per_sequence, shape.rows, static_cast<double>(shape.rows)},
-      Likelihoods<T>{scores, totals, gold_scores, found});
+  const Results results{.total = Matrices<double>(totals)};
+  Schedule<T>(call, scores, ValueKind::sum).walk_inward(messages, results);
+  const auto gold_scores =
+      model.has_partial_labels() ? Held<Matrices<double>>() : call.scratch<double>({shape.batch, 1, shape.rows});
+  const auto find_likelihoods = [&](const void* walked_again) {
+    if (!model.has_partial_labels()) {
+      run(call, {gold_scores.shape(), 1, 64},
+          PathSteps<T>{scores, model.gold_paths(), {}, gold_scores, true, static_cast<const uint8_t*>(walked_again)});
+    }
+    run(call, {per_sequence, shape.rows, static_cast<double>(shape.rows)},
+        Likelihoods<T>{scores, totals, gold_scores, found});
+  };
+  find_likelihoods(nullptr);
+  if (const auto walked_again = settle_doubts(call, scores, ValueKind::sum, found.transposed(), results))
+    find_likelihoods(walked_again.get());
   run(call, {{1, 1, 1}, found.rows}, ReduceLikelihoods<T>{found, reduction, result, weights});
 }
 

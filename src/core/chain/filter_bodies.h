@@ -36,11 +36,9 @@ struct FilteredLogs {
         if constexpr (kHasMean<Value>) {
           result = Math::is_finite(share.exponent) ? share.mean : V{};
         } else {
-          // An infinite state has all of the probability, and the logarithm 0.
           result = Value{share.exponent, share.mantissa / total.mantissa}.log();
-          result = own.exponent == -kInfinity<T>                     ? own.exponent
-                   : ((result > 0) | (own.exponent == kInfinity<T>)) ? V{}
-                                                                     : result;
+          result = own.exponent == -kInfinity<T> ? own.exponent : result > 0 ? V{} : result;
+          if (is_shown) result = all.top == kInfinity<T> ? V{} + kNaN<T> : result;
         }
         at.store(&out(sequence, step, 0), out.column_stride, result);
       });

@@ -24,7 +24,7 @@ struct FollowPieces {
     const int64_t sequence = path / problem.paths.rows, sample = path % problem.paths.rows;
     const RandomStream random(problem.seeds ? problem.seeds(0, 0, sequence) : 0, sample);
     const Interval steps = piece_of({0, scores.steps()}, piece, maps.rows);
-    const bool has_path = problem.total(0, 0, sequence) > -kInfinity<T>;
+    const bool has_path = problem.has_path(0, 0, sequence) != 0;
     int64_t state = entry;
     if (piece == maps.rows - 1) {
       const T* const message = &problem.forward(sequence, steps.end - 1, 0);
@@ -97,6 +97,7 @@ struct PathSteps {
   Matrices<double> step_scores;
   // Whether a score counts as a sum's walk has rounded it, so that the two cancel.
   bool rounds_as_walks = false;
+  const uint8_t* walked_again = nullptr;  // in float64, which rounds nothing
 
   template <class Team>
   SPARRING_INLINE void operator()(const Team& /*team*/, int64_t sequence, int64_t path, int64_t step) const {
@@ -122,8 +123,18 @@ struct PathSteps {
  private:
   // The first and last scores are lifted in float64 on some schedules, and their rounding does not pile up.
   [[nodiscard]] SPARRING_INLINE double counted(T score, bool recurs = false) const {
-    if (!rounds_as_walks || !recurs) return score;
-    return converted<SumValue<ScalarMath<double>>>(SumValue<ScalarMath<T>>::of(score)).log();
+    if (!rounds_as_walks || !recurs || (walked_again != nullptr && *walked_again != 0)) return score;
+    if constexpr (std::is_same_v<T, double>) return SumValue<ScalarMath<T>>::of(score).log();
+    const auto value = SumValue<ScalarMath<T>>::of(score);
+    return value.exponent * Exponents<ScalarMath<double>>::kUnit + log_near_one(value.mantissa);
+  }
+  // Within 1e-13 from 0.7 to 1.42. On some CPUs, a call from AVX code into libm costs more than the rest of a step.
+  SPARRING_INLINE static double log_near_one(double x) {
+    const double ratio = (x - 1) / (x + 1);
+    double series = 0;
+    SPARRING_UNROLL
+    for (int power = 15; power > 0; power -= 2) series = series * (ratio * ratio) + 2.0 / power;
+    return series * ratio;
   }
 };
 

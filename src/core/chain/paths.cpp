@@ -57,23 +57,23 @@ void follow_in_pieces(const Call& call, const Paths<T>& problem) {
 
 // Walks forward, and follows paths back. The total may be absent.
 template <class T>
-void find_paths(const Call& call, const Scores<T>& scores, const Matrices<T>& given_total,
+void find_paths(const Call& call, const Scores<T>& scores, const Matrices<T>& total,
                 const Matrices<const int64_t>& seeds, const Matrices<int64_t>& paths) {
   // Following a path from every state repays its work only while there are few paths.
   constexpr int64_t kMostPathsInPieces = 16;
   const Shape shape = scores.emissions.shape();
   const ValueKind kind = seeds ? ValueKind::sum : ValueKind::best;
-  const auto total = given_total ? Held<Matrices<T>>(given_total) : call.scratch<T>({1, 1, shape.batch});
+  const auto has_path = call.scratch<uint8_t>({1, 1, shape.batch});
   const auto forward = scratch_cells<T>(call, kind, shape);
   Schedule<T> schedule(call, scores, kind, Schedule<T>::Course::forward);
-  schedule.walk_inward(forward, {total});
+  schedule.walk_inward(forward, {.total = total, .has_path = has_path});
   if (shape.count() == 0 || paths.count() == 0) return call.fill(paths, -1);
   Held<Matrices<T>> logs{forward};
   if (seeds) {
     logs = call.scratch<T>(shape);
     write_logs<T>(call, {scores, kind, forward, logs, true});
   }
-  const Paths<T> problem{scores, total, logs, seeds, paths};
+  const Paths<T> problem{scores, has_path, logs, seeds, paths};
   schedule.is_parallel_in_time() && paths.rows <= kMostPathsInPieces ? follow_in_pieces(call, problem)
                                                                      : kernels<T>(call).follow(call, problem);
 }
@@ -109,17 +109,20 @@ void sample_paths(const Context& context, const Chain& chain, const View& seeds,
 void top_paths(const Context& context, const Chain& chain, const View& scores, const View& paths) {
   with_model(chain, {}, [&]<class T>(Model<T>& model) {
     const Shape shape = paths_shape(model, paths);
-    const int64_t k = shape.rows, states = model.scores.states();
-    const Matrices<T> totals = model.output("scores", scores, {1, shape.batch, k});
+    const int64_t states = model.scores.states();
+    const Matrices<T> totals = model.output("scores", scores, {1, shape.batch, shape.rows});
     const AnyMatrices found = model.arguments.output("paths", paths, shape, {DType::int64});
+    const double most = std::pow(static_cast<double>(states), static_cast<double>(shape.columns));
+    const int64_t k = most < static_cast<double>(shape.rows) ? at_least(std::llround(most), 1) : shape.rows;
     if (k > INT32_MAX / at_least<int64_t>(2 * states, 1))
       reject("paths", "a k whose product with the states is under 2^30", std::to_string(k));
     if (totals.count() == 0) return;
     model.run(context, "top_paths", [&](const Call& call) {
       const auto choices = call.scratch<int32_t>({shape.batch, shape.columns + 1, at_least<int64_t>(states, 1) * k});
-      const TopPaths<T> body{model.scores, totals, found.as<int64_t>(), choices};
+      const TopPaths<T> body{model.scores, static_cast<int>(k), totals, found.as<int64_t>(), choices};
       const double cost = 4.0 * static_cast<double>(choices.rows * choices.columns) * model.scores.depth();
       call.note("merges of lists");
+      call.fill(found, -1);
       kernels<T>(call).run(
           call, {{1, 1, shape.batch}, model.scores.depth(), cost, states, body.bytes(), body.team_bytes()}, body);
     });

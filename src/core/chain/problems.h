@@ -57,10 +57,10 @@ struct EdgeSums {
 template <class T>
 struct Paths {
   Scores<T> scores;
-  Matrices<const T> total;        // [0, 0, sequence]
-  Matrices<const T> forward;      // the messages' logarithms
-  Matrices<const int64_t> seeds;  // [0, 0, sequence]
-  Matrices<int64_t> paths;        // [sequence, sample, step]
+  Matrices<const uint8_t> has_path;  // [0, 0, sequence]
+  Matrices<const T> forward;         // the messages' logarithms
+  Matrices<const int64_t> seeds;     // [0, 0, sequence]
+  Matrices<int64_t> paths;           // [sequence, sample, step]
 };
 
 // The bodies, which bodies.h includes.
@@ -68,6 +68,8 @@ struct LiveSteps;
 struct PairProducts;
 struct SpreadVectors;
 struct ComposeMaps;
+struct WidenScores;
+struct FoldPieces;
 template <class T>
 struct SeedVectors;
 template <class T>
@@ -113,10 +115,10 @@ struct WeighTotals;
 
 template <class T>
 using ChainRunners =
-    Runners<LiveSteps, PairProducts, SpreadVectors, ComposeMaps, SeedVectors<T>, NarrowVectors<T>, Totals<T>,
-            Posterior<T>, Arrivals<T>, EdgeOperands<T>, AddParts<T>, FilteredLogs<T>, FilterSeeds<T>, CarryBack<T>,
-            FollowPieces<T>, PathSteps<T>, PathTotals<T>, CountStates<T>, CountEdges<T>, TopPaths<T>, ApplyRules<T>,
-            ShiftEmissions<T>, Likelihoods<T>, ReduceLikelihoods<T>, WeighTotals<T>>;
+    Runners<LiveSteps, PairProducts, SpreadVectors, ComposeMaps, WidenScores, FoldPieces, SeedVectors<T>,
+            NarrowVectors<T>, Totals<T>, Posterior<T>, Arrivals<T>, EdgeOperands<T>, AddParts<T>, FilteredLogs<T>,
+            FilterSeeds<T>, CarryBack<T>, FollowPieces<T>, PathSteps<T>, PathTotals<T>, CountStates<T>, CountEdges<T>,
+            TopPaths<T>, ApplyRules<T>, ShiftEmissions<T>, Likelihoods<T>, ReduceLikelihoods<T>, WeighTotals<T>>;
 
 // No problem is without sequences, steps or states.
 template <class T>

@@ -25,6 +25,8 @@ Schedule<T>::Schedule(const Call& call, const Scores<T>& scores, ValueKind kind,
     : call_(call), scores_(scores), kind_(kind), course_(course), middle_(ceil_div(scores.steps(), 2)) {
   const int64_t steps_in_a_row = course == Course::forward ? scores.steps() : middle_;
   if (scores.emissions.count() > 0) pieces_ = kernels<T>(call).pieces(call, scores, kind, steps_in_a_row);
+  constexpr int64_t kMostFolded = 128;
+  if (scores.is_needed != nullptr) pieces_ = at_most(pieces_, kMostFolded);
   if (!is_parallel_in_time()) middle_ = steps_in_a_row;
 }
 
@@ -46,22 +48,41 @@ void Schedule<T>::run(Walks<T> walks) const {
 }
 
 template <class T>
+Held<Cells<double>> Schedule<T>::find_matrices() {
+  const int64_t sequences = scores_.sequences(), states = scores_.states();
+  auto matrices = scratch_cells<double>(call_, kind_, {sequences * 2 * pieces_, states, states});
+  offsets_ = call_.scratch<double>({1, sequences, 2 * pieces_});
+  Walks<T> walks = inward_walks();
+  walks.stretches[1].reversed = false, walks.finds_matrices = true;
+  walks.ends = matrices, walks.offsets = offsets_.data;
+  run(walks);
+  return matrices;
+}
+
+template <class T>
+void Schedule<T>::fold(const Results& results) {
+  if constexpr (std::is_same_v<T, double>) {
+    const auto matrices = find_matrices();
+    const auto vectors = scratch_cells<double>(call_, kind_, {scores_.sequences(), 2, scores_.states()});
+    kernels<T>(call_).run(call_, {.items = {1, 1, vectors.batch}, .span = vectors.columns, .teams = vectors.columns},
+                          FoldPieces{{scores_, kind_, vectors, {}, offsets_, results, {}}, matrices, vectors});
+  }
+}
+
+template <class T>
 Held<Cells<double>> Schedule<T>::scan(bool finds_starts) {
   const ChainRunners<T>& run_body = kernels<T>(call_).run;
   const int64_t sequences = scores_.sequences(), states = scores_.states();
   const double cost = 32.0 * static_cast<double>(states);
   call_.note("scan over pieces", {2 * pieces_});
-  std::vector levels{scratch_cells<double>(call_, kind_, {sequences * 2 * pieces_, states, states})};
-  Walks<T> walks = inward_walks();
-  walks.stretches[1].reversed = false, walks.finds_matrices = true, walks.ends = levels[0];
-  run(walks);
-  while (levels.back().batch > 2 * sequences) {
+  std::vector levels{find_matrices()};
+  for (int64_t span = 1; span < pieces_; span *= 2) {
     const Shape shape{levels.back().batch / 2, states, states};
     const auto parents = scratch_cells<double>(call_, kind_, shape);
     // Only where there are few entries does it pay to share one's terms among lanes.
     constexpr int64_t kFewTerms = 1 << 19;
     run_body(call_, {shape, shape.count() * states <= kFewTerms ? states : 1, cost},
-             PairProducts{kind_, levels.back(), parents});
+             PairProducts{kind_, levels.back(), parents, offsets_.data, span});
     levels.push_back(parents);
   }
 
@@ -79,23 +100,27 @@ Held<Cells<double>> Schedule<T>::scan(bool finds_starts) {
 }
 
 template <class T>
-void Schedule<T>::walk_inward(const Cells<T>& saved, const Results<T>& results) {
+void Schedule<T>::walk_inward(const Cells<T>& saved, const Results& results) {
+  if (is_parallel_in_time() && scores_.is_needed != nullptr) return fold(results);
   Walks<T> walks = inward_walks();
   for (Stretch<T>& stretch : walks.stretches)
     stretch.kept = saved.from_row(stretch.steps.begin), stretch.kept_rows = stretch.steps;
-  Totals<T> totals{scores_, kind_, {}, {}, results, {}};
+  Totals<T> totals{scores_, kind_, {}, {}, {}, results, {}};
   if (course_ == Course::both_ways && scores_.emissions.count() > 0) totals.saved = saved;
 
   Held<Cells<double>> vectors;
   if (is_parallel_in_time()) {
     vectors = scan(static_cast<bool>(saved));
     totals.forward = vectors.from_row(pieces_), totals.reversed = vectors.from_row(3 * pieces_ - 1);
+    totals.offsets = {{{1, offsets_.rows, 2}, 0, offsets_.row_stride, pieces_}, offsets_.data};
     walks.stretches[0].starts = starts_;
     walks.stretches[1].starts = starts_.from_row(walks.stretches[1].reversed ? 3 * pieces_ : pieces_);
     if (saved) run(walks);
   } else {
     vectors = scratch_cells<double>(call_, kind_, {scores_.sequences(), 2, scores_.states()});
-    totals.forward = vectors;
+    offsets_ = call_.scratch<double>({1, scores_.sequences(), 2});
+    totals.forward = vectors, totals.offsets = offsets_, totals.offsets.columns = walks.stretch_count;
+    walks.offsets = offsets_.data;
     if (walks.stretch_count == 2) totals.reversed = vectors.from_row(1);
     walks.ends = {{Layout::row_major({2 * vectors.batch, 1, vectors.columns}), vectors.data}, vectors.part_stride};
     run(walks);

@@ -24,7 +24,7 @@ class Schedule {
   Schedule(const Call& call, const Scores<T>& scores, ValueKind kind, Course course = Course::both_ways);
 
   // `saved` is [sequence, step, state], or absent. On a forward course it gets the forward messages of all steps.
-  void walk_inward(const Cells<T>& saved, const Results<T>& results);
+  void walk_inward(const Cells<T>& saved, const Results& results);
 
   // How many windows `walk_outward` should make, given the fewest that fit in memory.
   [[nodiscard]] int64_t windows_for(int64_t fewest) const;
@@ -36,6 +36,9 @@ class Schedule {
  private:
   [[nodiscard]] Walks<T> inward_walks() const;
   void run(Walks<T> walks) const;
+  // Also sets `offsets_`.
+  Held<Cells<double>> find_matrices();
+  void fold(const Results& results);
   // Returns the vectors of SeedVectors: all of them, which it also keeps as `starts_`, or those at the middle alone.
   Held<Cells<double>> scan(bool finds_starts);
 
@@ -46,6 +49,7 @@ class Schedule {
   int64_t pieces_ = 1;  // of each half
   int64_t middle_;
   Held<Cells<T>> starts_;
+  Held<Matrices<double>> offsets_;  // [0, sequence, piece]
 };
 
 }  // namespace sparring::chains

@@ -3,6 +3,7 @@
 // The scan's values are float64, in which nothing needs lowering.
 #pragma once
 
+#include "core/base/items.h"
 #include "core/chain/problems.h"
 #include "core/math/sums.h"
 
@@ -43,6 +44,9 @@ struct PairProducts {
   ValueKind kind;
   Cells<const double> children;
   Cells<double> parents;
+  // A node's sum of offsets takes the place of its first piece's. A child has `span` pieces.
+  double* offsets;
+  int64_t span;
 
   template <class Team>
   SPARRING_INLINE void operator()(const Team& team, int64_t parent, int64_t from, int64_t to) const {
@@ -53,6 +57,7 @@ struct PairProducts {
       });
       if (team.rank == 0) parents.row(parent, from).store(Single{to}, sum);
     });
+    if (team.rank == 0 && from == 0 && to == 0) offsets[2 * parent * span] += offsets[(2 * parent + 1) * span];
   }
 };
 
@@ -118,11 +123,10 @@ struct NarrowVectors {
 };
 
 // Each is [0, 0, sequence], and may be absent.
-template <class T>
 struct Results {
-  Matrices<T> total;
-  Matrices<T> mean{};  // the total's tangent, or the entropy
-  Matrices<double> wide_total{};
+  AnyMatrices total{};
+  AnyMatrices mean{};            // the total's tangent, or the entropy
+  Matrices<uint8_t> has_path{};  // which a total beyond its type's range does not show
 };
 
 // Joins the two messages at the middle: [0, 0, sequence].
@@ -131,30 +135,34 @@ struct Totals {
   Scores<T> scores;
   ValueKind kind;
   Cells<const double> forward, reversed;  // [sequence, 0, state]; without the second, the middle is the end
-  Results<T> results;
+  Matrices<const double> offsets;         // [0, sequence, part of it]
+  Results results;
   Cells<T> saved;  // gets its passing marks, if given
 
   template <class Team>
   SPARRING_INLINE void operator()(const Team& team, int64_t /*matrix*/, int64_t /*row*/, int64_t sequence) const {
-    double total = 0, mean = 0;
-    with_value_type<WideMath>(kind, [&]<class Value>(Value) {
-      if (scores.last_live(sequence) < 0) return;
-      const Value sum = sum_over<Value>(team, {0, scores.states()}, [&](int64_t state) {
-        return forward.row(sequence, 0).template load<Value>(Single{state}) *
-               (reversed ? reversed.row(sequence, 0).template load<Value>(Single{state})
-                         : scores.template boundary_value<Value>(true, sequence, state));
+    if (scores.is_skipped()) return;
+    double total = 0, mean = 0, offset = 0;
+    if (scores.last_live(sequence) >= 0) {
+      for (int64_t part = 0; part < offsets.columns && scores.states() > 0; ++part)
+        offset += offsets(0, sequence, part);
+      with_value_type<WideMath>(kind, [&]<class Value>(Value) {
+        const Value sum = sum_over<Value>(team, {0, scores.states()}, [&](int64_t state) {
+          return forward.row(sequence, 0).template load<Value>(Single{state}) *
+                 (reversed ? reversed.row(sequence, 0).template load<Value>(Single{state})
+                           : scores.template boundary_value<Value>(true, sequence, state));
+        });
+        total = nan_for_infinity(sum.log());
+        mean = kind == ValueKind::entropy ? at_least(sum.level().mean, 0) : sum.level().mean;
       });
-      total = sum.log();
-      mean = kind == ValueKind::entropy ? at_least(sum.level().mean, 0) : sum.level().mean;
-    });
+    }
     if (team.rank != 0) return;
-    const auto rounded = static_cast<T>(total);
-    const bool is_finite = ScalarMath<T>::is_finite(rounded);
-    const T passed = is_nan(rounded) ? rounded : 0;
-    if (results.total) results.total(0, 0, sequence) = rounded;
-    if (results.mean) results.mean(0, 0, sequence) = is_finite ? static_cast<T>(mean) : passed;
-    if (results.wide_total) results.wide_total(0, 0, sequence) = total;
-    if (saved && !is_finite) passing_mark(saved, sequence) = passed;
+    const bool has_path = WideMath::is_finite(total);
+    const double passed = is_nan(total) ? total : 0;
+    if (results.total) write(results.total, 0, 0, sequence, has_path ? total + offset : total);
+    if (results.mean) write(results.mean, 0, 0, sequence, has_path ? mean : passed);
+    if (results.has_path) results.has_path(0, 0, sequence) = has_path;
+    if (saved && !has_path) passing_mark(saved, sequence) = static_cast<T>(passed);
   }
 };
 

@@ -35,6 +35,10 @@ struct Scores : Parts<T> {
   bool by_sequence, by_step;     // whether the transitions have those axes, whatever their strides
   Matrices<const uint8_t> mask;  // [0, sequence, step]; absent means that all are live
   Matrices<const int64_t> live;  // [0, sequence, 2], with a mask: what `first_live` and `last_live` give
+  // A flag on the GPU, for work that the host queues before anyone knows whether it is needed.
+  const uint8_t* is_needed = nullptr;
+
+  [[nodiscard]] SPARRING_INLINE bool is_skipped() const { return is_needed != nullptr && *is_needed == 0; }
 
   [[nodiscard]] SPARRING_INLINE int64_t sequences() const { return this->emissions.batch; }
   [[nodiscard]] SPARRING_INLINE int64_t steps() const { return this->emissions.rows; }

@@ -3,49 +3,59 @@
 
 #include "core/chain/problems.h"
 #include "core/math/best_list.h"
+#include "core/math/offsets.h"
 
 namespace sparring::chains {
 
-// A crew takes a sequence, and a team a state. The lists are float64, so they need no lowering.
+// A crew takes a sequence, and a team a state. The lists are float64, so they need no lowering. The paths start as -1.
 template <class T>
 struct TopPaths {
   static constexpr bool kHasCrew = true;
   Scores<T> scores;
+  int k;                      // no more than there can be paths
   Matrices<T> totals;         // [0, sequence, rank]
   Matrices<int64_t> paths;    // [sequence, rank, step]
   Matrices<int32_t> choices;  // [sequence, step, state * k + rank]: the same for the source; one more step for the end
 
-  // Two sets of lists and a flag, and then the heads of each team's merge.
+  // Two sets of lists and the outcome, and then the heads of each team's merge.
   [[nodiscard]] SPARRING_INLINE int64_t bytes() const { return (2 * choices.columns + 1) * int64_t{sizeof(double)}; }
   [[nodiscard]] int64_t team_bytes() const { return scores.depth() * int64_t{sizeof(int)}; }
 
   template <class Crew>
   SPARRING_INLINE void operator()(const Crew& crew, int64_t sequence) const {
     const auto& team = crew.team;
-    const int k = static_cast<int>(paths.rows), states = scores.states(), size = states * k;
+    const int states = scores.states(), size = states * k;
     auto* lists = static_cast<double*>(crew.memory);
     double* next = lists + size;
-    double* const nan_found = next + size;
-    int* const heads = reinterpret_cast<int*>(nan_found + 1) + crew.index * scores.depth();
+    Outcome& outcome = *reinterpret_cast<Outcome*>(next + size);
+    int* const heads = reinterpret_cast<int*>(&outcome + 1) + crew.index * scores.depth();
     const int member = crew.index * team.size + team.rank, members = crew.count * team.size;
     const int64_t first = scores.first_live(sequence), last = scores.last_live(sequence);
-    if (member == 0) *nan_found = 0;
+    if (member == 0) outcome = {last < 0 ? 0 : k, 0, 0};
     crew.meet();
     const auto note = [&](double score) {
-      if (is_nan(score)) *nan_found = score;
+      if (!(score < kInfinity<double>)) outcome.is_nan = 1;
       return score;
     };
-
-    for (int place = member; last >= 0 && place < size; place += members) {
-      const int state = place / k;
-      lists[place] =
-          place % k > 0
-              ? -kInfinity<double>
-              : note(double{scores.boundary(false, sequence, state)} + scores.emissions(sequence, first, state));
+    const auto offset_of = [&](int64_t step) -> double {
+      return offset_among(states, [&](int64_t state) { return scores.emissions(sequence, step, state); });
+    };
+    // Most sequences have no offsets, and their steps then need not look for any.
+    for (int64_t step = first + member; step <= last && states > 0; step += members) {
+      if (scores.is_live(sequence, step) && offset_of(step) != 0) outcome.has_offsets = 1;
+    }
+    double offsets = last >= 0 && states > 0 ? offset_of(first) : 0;
+    for (int state = member; last >= 0 && state < states; state += members) {
+      lists[state * k] =
+          note(scores.boundary(false, sequence, state) + (scores.emissions(sequence, first, state) - offsets));
+      for (int rank = 1; rank < at_most(k, 3); ++rank) lists[state * k + rank] = -kInfinity<double>;
     }
     crew.meet();
-    for (int64_t step = first + 1; step <= last; ++step) {
+    const bool has_offsets = outcome.has_offsets != 0;
+    for (int64_t step = first + 1; step <= last && states > 0; ++step) {
       if (!scores.is_live(sequence, step)) continue;
+      const double offset = has_offsets ? offset_of(step) : 0;
+      offsets += offset;
       for (int state = crew.index; state < states; state += crew.count) {
         const T emission = scores.emissions(sequence, step, state);
         const Interval sources = scores.sources_of(state);
@@ -57,7 +67,8 @@ struct TopPaths {
             team, lists + begin * k, static_cast<int>(sources.size()), k, heads,
             [&](int list) { return edges[list * column.stride]; },
             [&](int rank, double score, int place) {
-              next[state * k + rank] = score == -kInfinity<double> && rank > 0 ? score : note(score + emission);
+              next[state * k + rank] = note(score + (emission - offset));
+              if (!(score > -kInfinity<double>) && rank + 1 < k) next[state * k + rank + 1] = -kInfinity<double>;
               chosen[rank] = begin * k + place;
             });
       }
@@ -65,34 +76,42 @@ struct TopPaths {
       double* const spent = lists;
       lists = next, next = spent;
     }
-
     if (crew.index == 0 && last >= 0) {
       // This merge is over all states, so its heads lie in the idle lists.
       merge_best(
           team, lists, states, k, reinterpret_cast<int*>(next),
           [&](int state) { return scores.boundary(true, sequence, state); },
           [&](int rank, double score, int place) {
-            totals(0, sequence, rank) = static_cast<T>(note(score));
+            totals(0, sequence, rank) = static_cast<T>(note(score) + offsets);
             choices(sequence, scores.steps(), rank) = place;
+            if (!(score > -kInfinity<double>)) outcome.count = rank;
           });
     }
     crew.meet();
-    for (int rank = member; rank < k; rank += members) {
-      if (last < 0) totals(0, sequence, rank) = rank == 0 ? 0 : -kInfinity<T>;
-      if (is_nan(*nan_found)) totals(0, sequence, rank) = kNaN<T>;
-      follow(sequence, rank);
+    for (int64_t rank = member; rank < totals.columns; rank += members) {
+      if (outcome.is_nan != 0) {
+        totals(0, sequence, rank) = kNaN<T>;
+      } else if (rank < outcome.count) {
+        follow(sequence, rank);
+      } else {
+        totals(0, sequence, rank) = last < 0 && rank == 0 ? 0 : -kInfinity<T>;
+      }
     }
   }
 
  private:
-  SPARRING_INLINE void follow(int64_t sequence, int rank) const {
-    const bool exists = totals(0, sequence, rank) > -kInfinity<T> && scores.last_live(sequence) >= 0;
+  struct Outcome {
+    int count;
+    int16_t is_nan, has_offsets;
+  };
+
+  SPARRING_INLINE void follow(int64_t sequence, int64_t rank) const {
     const int64_t first = scores.first_live(sequence);
-    int place = exists ? choices(sequence, scores.steps(), rank) : 0;
-    for (int64_t step = scores.steps() - 1; step >= 0; --step) {
-      const bool is_visited = exists && scores.is_live(sequence, step);
-      paths(sequence, rank, step) = is_visited ? place / static_cast<int>(paths.rows) : -1;
-      if (is_visited && step > first) place = choices(sequence, step, place);
+    int place = choices(sequence, scores.steps(), rank);
+    for (int64_t step = scores.last_live(sequence); step >= first; --step) {
+      if (!scores.is_live(sequence, step)) continue;
+      paths(sequence, rank, step) = place / k;
+      if (step > first) place = choices(sequence, step, place);
     }
   }
 };

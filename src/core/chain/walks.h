@@ -7,6 +7,7 @@
 #include "core/base/call_log.h"
 #include "core/chain/scores.h"
 #include "core/math/cells.h"
+#include "core/math/offsets.h"
 
 namespace sparring::chains {
 
@@ -44,8 +45,10 @@ struct Walks {
   Stretch<T> stretches[2];
   // Whether each piece is walked from every state in turn, which gives its matrix.
   bool finds_matrices = false;
-  // [(2 sequence + stretch) pieces + piece, start state, state]: the last vectors, if wanted, with nothing taken out.
+  // [(2 sequence + stretch) pieces + piece, start state, state]: the last vectors, if wanted, with only the
+  // offsets taken out.
   Cells<double> ends{};
+  double* offsets = nullptr;  // with `ends`: the sum of each piece's
   Tally recomputed{};
 
   // Walks are numbered by stretch, sequence, piece and start state. Where several of those go together, they count
@@ -136,12 +139,14 @@ struct Walk : Route {
     return starts ? starts.row(sequence, piece).template load<Value>(Single{state})
                   : walks.scores.template boundary_value<Value>(reversed, sequence, state);
   }
-  // `taken` is the sum of the levels that the vector was lowered by.
+  // `taken` is the sum of the levels that the vector was lowered by, and `offset` that of the steps' offsets.
   template <class Value>
-  SPARRING_INLINE void finish(int row, int state, const Value& value, const Level<double>& taken) const {
+  SPARRING_INLINE void finish(int row, int state, const Value& value, const Level<double>& taken, double offset) const {
     if (!walks.ends) return;
     const auto wide = converted<Rebound<Value, ScalarMath<double>>>(value).lowered({-taken.exponent, -taken.mean});
-    walks.ends.row((2 * sequence + stretch) * walks.pieces + piece, row).store(Single{state}, wide);
+    const int64_t number = (2 * sequence + stretch) * walks.pieces + piece;
+    walks.ends.row(number, row).store(Single{state}, wide);
+    if (row == 0 && state == 0) walks.offsets[number] = offset;
   }
 };
 
@@ -167,8 +172,8 @@ struct Window {
   }
 };
 
-// The first mantissa of a sequence's saved messages also says what its total passes on: it is 0 if that is infinite,
-// and NaN if that is.
+// The first mantissa of a sequence's saved messages also says what its total passes on: it is 0 if no path is
+// possible, and NaN if the total is.
 template <class T>
 SPARRING_INLINE T& passing_mark(const Cells<T>& saved, int64_t sequence) {
   return *saved.row(sequence, 0).plane(1);

@@ -18,11 +18,14 @@ Matrices<T> diagonal_of(Matrices<T> square) {
   return square;
 }
 
+// From this many entries, work goes in parts so as to keep the scratch memory small.
+constexpr int64_t kLargeCount = 1 << 21;
+
 template <class T>
 class Closing {
  public:
-  Closing(const Call& call, Semiring semiring, const AnyMatrices& a)
-      : call_(call), kernels_(closure_kernels<T>(call)), semiring_(semiring), a_(a) {
+  Closing(const Call& call, Semiring semiring, const AnyMatrices& a, bool is_widened)
+      : call_(call), kernels_(closure_kernels<T>(call)), semiring_(semiring), a_(a), is_widened_(is_widened) {
     if (call.device.kind != Device::Kind::cpu) return;
     cycles_ = call.scratch<int64_t>({a.batch, 1, 1});
     call.fill(cycles_, -1);
@@ -32,7 +35,7 @@ class Closing {
 
   // Closes the block of nodes from `first` on.
   void star(const AnyMatrices& source, const AnyMatrices& target, int64_t first) const {
-    kernels_.star(call_, semiring_, {source, target, cycles_});
+    kernels_.star(call_, semiring_, {source, target, cycles_, is_widened_});
     for (int64_t matrix = 0; cycles_ && matrix < a_.batch; ++matrix) {
       const int64_t node = std::exchange(cycles_(matrix, 0, 0), -1);
       if (node >= 0 && !has_nan(matrix)) reject_cycle(matrix, first + node);
@@ -61,7 +64,7 @@ class Closing {
   }
 
   void find_predecessors(const Matrices<const T>& lengths, const Matrices<int64_t>& before) const {
-    const Paths<T> paths{a_, lengths, before, semiring_ == Semiring::min_plus ? T{1} : T{-1}};
+    Paths<T> paths{a_, lengths, before, semiring_ == Semiring::min_plus ? T{1} : T{-1}};
     if (!kernels_.last_edges(call_, paths)) {
       // A node's own loop is never its last edge. The search for a winner reads the edges by columns.
       const Held<AnyMatrices> by_columns = call_.scratch(kDTypeOf<T>, a_.shape(), 16 / sizeof(T));
@@ -71,6 +74,8 @@ class Closing {
       const auto best = call_.scratch<T>(a_.shape());
       multiply({lengths, edges, best, {}, before});
     }
+    const auto heads = call_.scratch<int>({a_.batch, a_.rows, a_.rows + 1});
+    paths.heads = heads;
     kernels_.root_paths(call_, paths);
   }
 
@@ -88,9 +93,15 @@ class Closing {
   void add_product(const Matrices<const T>& left, const Matrices<const T>& right, const Matrices<T>& target) const {
     if (semiring_ != Semiring::log)
       return matmul_kernels<T>(call_).select_into(call_, semiring_, {left, right, target, {}, {}});
-    const auto product = call_.scratch<T>(target.shape());
-    multiply({left, right, product, {}, {}, call_.tally(target.count())});
-    kernels_.add(call_, semiring_, product, target);
+    const int64_t height = call_.device.kind == Device::Kind::cpu || target.count() < kLargeCount
+                               ? target.rows
+                               : round_up(ceil_div(target.rows, 6), 16);
+    for (int64_t top = 0; top < target.rows; top += height) {
+      const Matrices<T> band = rectangle(target, top, 0, std::min(height, target.rows - top), target.columns);
+      const auto product = call_.scratch<T>(band.shape());
+      multiply({rectangle(left, top, 0, band.rows, left.columns), right, product, {}, {}, call_.tally(band.count())});
+      kernels_.add(call_, semiring_, product, band);
+    }
   }
 
   [[nodiscard]] bool has_nan(int64_t matrix) const {
@@ -113,13 +124,14 @@ class Closing {
   const TypedClosureKernels<T>& kernels_;
   Semiring semiring_;
   AnyMatrices a_;
+  bool is_widened_;
   Held<Matrices<int64_t>> cycles_;
 };
 
 template <class T>
 void close_graphs(const Call& call, Semiring semiring, const AnyMatrices& a, const AnyMatrices& out,
-                  const Matrices<int64_t>& before) {
-  const Closing<T> closing(call, semiring, a);
+                  const Matrices<int64_t>& before, bool is_widened = false) {
+  const Closing<T> closing(call, semiring, a, is_widened);
   const bool can_refuse = call.device.kind == Device::Kind::cpu;
   if (closing.fits_on_chip() && !before && !can_refuse) return closing.star(a, out, 0);
   const StagedResult result(call, out, kDTypeOf<T>, !can_refuse);
@@ -127,6 +139,22 @@ void close_graphs(const Call& call, Semiring semiring, const AnyMatrices& a, con
   closing.fits_on_chip() ? closing.star(a, walks, 0) : closing.by_blocks(walks);
   if (before) closing.find_predecessors(walks, before);
   result.finish();
+}
+
+// A long walk takes each edge's error many times, and a GPU's float32 exponentials and tensor cores are biased.
+void close_in_float64(const Call& call, const AnyMatrices& a, const AnyMatrices& out) {
+  if (const Closing<double> whole(call, Semiring::log, a, true); whole.fits_on_chip()) return whole.star(a, out, 0);
+  const int64_t step = a.count() < kLargeCount ? a.batch : ceil_div(a.batch, 4);
+  for (int64_t first = 0; first < a.batch; first += step) {
+    const auto part_of = [&](AnyMatrices graphs) {
+      graphs.data = graphs.block(first, 0, 0, 0, 0).data, graphs.batch = std::min(step, a.batch - first);
+      return graphs;
+    };
+    const auto wide = call.scratch(DType::float64, part_of(a).shape());
+    closure_kernels<double>(call).run_pass(call, wide, Convert{part_of(a), wide});
+    close_graphs<double>(call, Semiring::log, wide, wide, {}, true);
+    closure_kernels<double>(call).run_pass(call, wide, Convert{wide, part_of(out)});
+  }
 }
 
 }  // namespace
@@ -139,6 +167,8 @@ void closure(const Context& context, Semiring semiring, const View& a, const Vie
   const Call call(context, a.device, "closure", graph.spare_bytes());
   call.describe_problem("", a.dtype, {result.batch, result.rows});
   if (result.count() == 0) return;
+  if (semiring == Semiring::log && a.device.kind == Device::Kind::cuda && a.dtype != DType::float64)
+    return close_in_float64(call, graph.edges, result);
   with_compute_type(a.dtype, [&]<class T>(T) { close_graphs<T>(call, semiring, graph.edges, result, before); });
 }
 

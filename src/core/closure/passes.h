@@ -3,7 +3,7 @@
 
 #include <variant>
 
-#include "core/base/matrices.h"
+#include "core/base/items.h"
 
 namespace sparring {
 
@@ -17,6 +17,15 @@ struct CopyEdges {
   SPARRING_INLINE void operator()(int64_t matrix, int64_t row, int64_t column) const {
     const T edge = a.load<T>(matrix, row, column);
     target(matrix, row, column) = edge == forbidden ? kNaN<T> : edge;
+  }
+};
+
+// Between any two float types.
+struct Convert {
+  AnyMatrices source, target;
+
+  SPARRING_INLINE void operator()(int64_t matrix, int64_t row, int64_t column) const {
+    write(target, matrix, row, column, read(source, matrix, row, column));
   }
 };
 
@@ -90,6 +99,6 @@ struct CollectFlows {
 };
 
 template <class T>
-using ClosurePass = std::variant<CopyEdges<T>, Rescale<T>, AddTo<T>, SumSubtrees<T>, CollectFlows<T>>;
+using ClosurePass = std::variant<CopyEdges<T>, Convert, Rescale<T>, AddTo<T>, SumSubtrees<T>, CollectFlows<T>>;
 
 }  // namespace sparring

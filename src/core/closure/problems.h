@@ -14,6 +14,8 @@ struct Star {
   AnyMatrices target;
   // On a CPU, one for each matrix: a node of a cycle that never settles. Other elements are left as they are.
   Matrices<int64_t> cycles;
+  // Whether float64 only stands in for a narrower type.
+  bool is_widened = false;
 };
 
 template <class T>

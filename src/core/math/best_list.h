@@ -1,4 +1,7 @@
 // The value type of the k best derivations: their scores, best first. Its sum is a merge.
+//
+// A list ends at k scores, or with one that is -inf or NaN. A merge may read one score beyond that, and
+// does not use it.
 #pragma once
 
 #include "core/math/scalar_math.h"
@@ -12,22 +15,24 @@ struct ListHead {
   int place;
 };
 
-// Takes the team's best head k times. After each, advance(has_won) moves on this member's head if it was the one.
+// Takes the team's best head up to k times. After each, advance(has_won) moves on this member's head if it was the one.
 template <class Team, class Advance, class Emit>
 SPARRING_INLINE void take_best(const Team& team, int k, const ListHead& own, const Advance& advance, const Emit& emit) {
-  for (int first = 0; first < k; first += team.size) {
+  // The inner loop does not wait to learn where the list ends.
+  for (int first = 0, end = k; first < end; first += team.size) {
     ListHead found{};
     for (int rank = first; rank < at_most(first + team.size, k); ++rank) {
       const double best = team.highest(own.score);
       const int winner = team.lowest(own.score < best ? INT32_MAX : own.place);
       if (rank - first == team.rank) found = {best, winner};
       advance(winner == own.place && rank < k - 1 && best > -kInfinity<double>);
+      end = best > -kInfinity<double> ? end : at_most(end, rank + 1);
     }
-    if (first + team.rank < k) emit(first + team.rank, found.score, found.place);
+    if (first + team.rank < end) emit(first + team.rank, found.score, found.place);
   }
 }
 
-// Merges `lists` sorted lists of k scores, which lie one after another in `scores`, with added(list) added to each of a
+// Merges `lists` sorted lists, which lie k apart in `scores`, with added(list) added to each of a
 // list's. One member calls emit(rank, score, place) for each of the k best, with its place in `scores`. Ties go to the
 // lowest list. The place of a score that is -inf or NaN means nothing.
 //

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/base/items.h"
+#include "core/math/drift.h"
+#include "core/math/offsets.h"
 #include "core/math/values.h"
 
 namespace sparring {
@@ -13,24 +15,35 @@ struct Pass {
   // [0, 0, item]; each may be absent. The mean is the entropy, or the total's derivative.
   AnyMatrices total{}, mean{}, grad{};
 
+  // Set on a second pass, in float64, which takes only the items whose first total this casts doubt on.
+  bool is_second = false;
+  Drift drift{};
+
   // Tangents and entropies are always float64: their means grow with the item, and only the differences count.
-  [[nodiscard]] SPARRING_INLINE DType precision() const { return parts_of(kind) == 3 ? DType::float64 : dtype; }
-  [[nodiscard]] SPARRING_INLINE double rounded(double x) const {
-    return dtype == DType::float64 ? x : static_cast<float>(x);
+  [[nodiscard]] SPARRING_INLINE DType precision() const {
+    return parts_of(kind) == 3 || is_second ? DType::float64 : dtype;
+  }
+  [[nodiscard]] SPARRING_INLINE bool skips(int64_t item) const {
+    return is_second && !drift.casts_doubt(lengths.of(item), read(total, 0, 0, item));
   }
 
-  SPARRING_INLINE void report(int64_t item, double log_sum, double its_mean) const {
-    if (total) write(total, 0, 0, item, log_sum);
+  // Here and below, `log_sum` is without the item's offsets, so it is -inf only if nothing is possible.
+  SPARRING_INLINE void report(int64_t item, double log_sum, double its_mean, double offset = 0) const {
+    log_sum = nan_for_infinity(log_sum);
+    if (total) write(total, 0, 0, item, is_infinite(log_sum) ? log_sum : log_sum + offset);
     if (!mean) return;
     if (kind == ValueKind::entropy && its_mean < 0) its_mean = 0;
-    write(mean, 0, 0, item, is_nan(log_sum) ? log_sum : is_infinite(rounded(log_sum)) ? 0 : its_mean);
+    write(mean, 0, 0, item, is_nan(log_sum) ? log_sum : is_infinite(log_sum) ? 0 : its_mean);
   }
   // For a length of 0, or a bad one.
   SPARRING_INLINE void report_no_parts(int64_t item) const { report(item, lengths.of(item) < 0 ? kNaN<double> : 0, 0); }
 
   // What the item's flows are multiplied by to give its gradients.
   [[nodiscard]] SPARRING_INLINE double factor(int64_t item, double log_sum) const {
-    return is_nan(log_sum) ? log_sum : is_infinite(rounded(log_sum)) ? 0 : grad ? read(grad, 0, 0, item) : 1;
+    return is_nan(nan_for_infinity(log_sum)) ? kNaN<double>
+           : is_infinite(log_sum)            ? 0
+           : grad                            ? read(grad, 0, 0, item)
+                                             : 1;
   }
 };
 

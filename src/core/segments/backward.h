@@ -10,6 +10,13 @@ template <class Value>
 struct alignas(at_least<size_t>(alignof(Value), 16)) Record {
   Value emission, start, end;
   Outlet<Value> of_start, of_end;
+
+  // A GPU stages whole records, and should find no byte that was never written.
+  SPARRING_INLINE void clear_padding() {
+    constexpr size_t kUsed = 3 * sizeof(Value) + 2 * sizeof(Outlet<Value>);
+    auto* const words = reinterpret_cast<typename Value::T*>(this);
+    for (size_t word = kUsed / sizeof *words; word < sizeof(Record) / sizeof *words; ++word) words[word] = 0;
+  }
 };
 
 // Of the segments with one end: their emissions from the current step on, and the flow of those that start no later.
@@ -102,6 +109,7 @@ class Backward : public Walk<Value, Crew> {
     records_of(model, item, step)[group] = {emission, sum_in(arrival),
                                             chart.row(Rows::ends, step).template load<Value>(place),
                                             Outlet<Value>::of(arrival), Outlet<Value>::of(total)};
+    records_of(model, item, step)[group].clear_padding();
   }
 
   SPARRING_INLINE void run(const Crew& crew, int64_t item) const {
@@ -110,6 +118,7 @@ class Backward : public Walk<Value, Crew> {
     if (steps <= 0 || factor == 0) return;
     this->fill_tables(crew, item, true);
     flush(crew, item, 0, false);
+    if constexpr (Crew::kWidth == 1 && Crew::kHeldSlots == 0) clear_rings(crew);
     const auto closing = Outlet<typename Base::Scalar>::of(this->closing_total(crew, item));
     for (int first = (steps - 1) / chunk_ * chunk_; first >= 0; first -= chunk_) {
       const int end = at_most(first + chunk_, steps);
@@ -143,6 +152,13 @@ class Backward : public Walk<Value, Crew> {
   }
   [[nodiscard]] SPARRING_INLINE Aligned<Open>* ring(int group) const {
     return rings_ + int64_t{group} * model_.longest;
+  }
+
+  // On a GPU, the first member reads the newest slot before it is written, and drops what it finds.
+  SPARRING_COLD void clear_rings(const Crew& crew) const {
+    this->for_groups(crew, [&](int group, auto /*place*/) {
+      for (int k = 0; k < model_.longest && crew.team.rank == 0; ++k) ring(group)[k] = Open::empty();
+    });
   }
 
   // Each sum belongs to one member at a time, and the crew has met since it last changed.

@@ -83,7 +83,7 @@ struct FollowLinks {
   template <class Value, class Team>
   SPARRING_INLINE void follow(const Team& team, int64_t item, int64_t number) const {
     int end = model.lengths.of(item);
-    if (end <= 0 || !(model.chart<Value>(item).total() > -kInfinity<float>)) return;
+    if (end <= 0 || !Value::Math::is_finite(model.chart<Value>(item).total())) return;
     Picker<Value> picker(seeds, item, number);
     int label = picker.pick(team, model.labels, [&](int last) { return closing_term<Value>(model, item, last); });
     while (end > 0) {

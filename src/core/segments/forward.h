@@ -10,7 +10,6 @@ class Forward : public Walk<Value, Crew> {
   using Base = Walk<Value, Crew>;
   using Base::kSlots, Base::kTeam, Base::kTerms, Base::model_;
   using Rows = Chart<Value>;
-  using typename Base::Scalar;
   // The sums are brought back to about 1 this often.
   static constexpr int kRebaseSteps = 64;
 
@@ -29,7 +28,7 @@ class Forward : public Walk<Value, Crew> {
   // Comes before `run`, for each step. The team's members share out the groups.
   template <class Team>
   SPARRING_INLINE static void prepare(const Model& model, const Team& team, int64_t item, int step) {
-    if (step >= model.lengths.of(item)) return;
+    if (step >= model.lengths.of(item) || model.skips(item)) return;
     const Rows chart = model.chart<Value>(item);
     const int groups = ceil_div(model.labels, Crew::kWidth);
     V top = V{} - kInfinity<T>;
@@ -37,16 +36,19 @@ class Forward : public Walk<Value, Crew> {
       const V scores = Crew::place(group, model.labels).read(model.scores.emissions, item, step, -kInfinity<T>);
       top = Value::Math::higher(scores, top);
     }
-    const T level = usable(Scalar::of(Crew::first_lane(team.highest(top))).exponent);
-    if (team.rank == 0) chart.level(step) = level;
+    // A best score has no exponent of its own, so it loses digits long before a sum does.
+    const T highest = Crew::first_lane(team.highest(top));
+    const T offset = Value::kKind == ValueKind::best ? usable(highest) : offset_for(highest);
+    if (team.rank == 0) chart.offset(step) = offset;
     for (int group = team.rank; group < groups; group += team.size) {
       const auto place = Crew::place(group, model.labels);
-      const auto value = value_at<Value>(model.scores.emissions, model.tangents.emissions, item, step, place);
-      chart.row(Rows::emitted, step).store(place, value.lowered({V{} + level, V{}}));
+      chart.row(Rows::emitted, step)
+          .store(place, value_at<Value>(model.scores.emissions, model.tangents.emissions, item, step, place, offset));
     }
   }
 
   SPARRING_INLINE void run(const Crew& crew, int64_t item) const {
+    if (model_.skips(item)) return;
     const int steps = model_.lengths.of(item);
     const Rows chart = model_.template chart<Value>(item);
     const bool leads = crew.index == 0 && crew.team.rank == 0;
@@ -69,11 +71,12 @@ class Forward : public Walk<Value, Crew> {
                                 : cross<false>(crew, item, emitted, first, end, steps);
     }
     if (crew.index >= Crew::kGroupsInStep) return;
-    double own_levels = 0;
-    for (int step = crew.team.rank; step < steps; step += kTeam) own_levels += chart.level(step);
+    double offset = 0;
+    for (int step = crew.team.rank; step < steps; step += kTeam) offset += chart.offset(step);
+    offset = crew.team.sum(offset);
     auto sum = converted<Rebound<Value, ScalarMath<double>>>(sum_in(this->closing_total(crew, item)));
-    sum.exponent += levels + crew.team.sum(own_levels);
-    if (leads) chart.total() = static_cast<T>(sum.log()), model_.report(item, sum.log(), mean_of(sum));
+    sum.exponent += levels;
+    if (leads) chart.total() = static_cast<T>(sum.log()), model_.report(item, sum.log(), mean_of(sum), offset);
   }
 
  private:

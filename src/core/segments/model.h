@@ -18,15 +18,15 @@ struct Parts {
 template <class Value>
 struct Chart {
   using T = typename Value::T;
-  // The emissions less their step's level; the Totals of the ways to start a segment; the sums of the ways to end one.
+  // The emissions less their step's offset; the Totals of the ways to start a segment; the sums of the ways to end one.
   enum Entry { emitted, arrivals, ends, kEntries };
   using Arrival = std::conditional_t<Value::kKind == ValueKind::best, Value, Total<Value>>;
 
   T* data;
   int steps, labels;
 
-  [[nodiscard]] SPARRING_INLINE T& total() const { return data[0]; }
-  [[nodiscard]] SPARRING_INLINE T& level(int step) const { return data[1 + step]; }
+  [[nodiscard]] SPARRING_INLINE T& total() const { return data[0]; }  // without the offsets
+  [[nodiscard]] SPARRING_INLINE T& offset(int step) const { return data[1 + step]; }
   [[nodiscard]] SPARRING_INLINE int row_size() const { return parts_of(Value::kKind) * labels; }
   [[nodiscard]] SPARRING_INLINE CellRow<T> row(Entry entry, int step) const {
     return {data + 1 + steps + (int64_t{steps} * entry + step) * row_size(), labels};
@@ -110,10 +110,10 @@ struct Label {
 // Absent scores and tangents are 0. A label beyond the last is forbidden.
 template <class Value, class Place>
 SPARRING_INLINE Value value_at(const AnyMatrices& scores, const AnyMatrices& tangents, int64_t matrix, int64_t row,
-                               const Place& place) {
+                               const Place& place, typename Value::T offset = 0) {
   using T = typename Value::T;
   using V = typename Value::V;
-  return Value::of(scores ? place.read(scores, matrix, row, -kInfinity<T>) : V{},
+  return Value::of(scores ? place.read(scores, matrix, row, -kInfinity<T>) - offset : V{},
                    Value::kKind == ValueKind::tangent && tangents ? place.read(tangents, matrix, row, T{}) : V{});
 }
 

@@ -63,6 +63,19 @@ struct Checked : Items {
     return charts.memory;
   }
 
+  // For a log partition that `fill_charts` has reported.
+  void settle_doubts(const Call& call) const {
+    Model second = model;
+    second.is_second = true, second.drift = drift_of_sums(model.labels + int64_t{model.longest}, call.device);
+    if (model.dtype == DType::float64 || !second.drift.casts_doubt(first.rows)) return;
+    bool has_doubts = call.device.kind != Device::Kind::cpu;
+    for (int64_t item = 0; item < first.batch && !has_doubts; ++item) has_doubts = !second.skips(item);
+    if (!has_doubts) return;
+    const auto charts = call.scratch(DType::float64, {1, first.batch, second.chart_size()});
+    second.charts = charts;
+    kernels(call).forward(call, second);
+  }
+
   void clear_gradients(const Call& call) const {
     const Parts& out = model.gradients;
     for (const AnyMatrices& gradient : {out.emissions, out.transitions, out.initial, out.final}) call.fill(gradient, 0);
@@ -92,6 +105,7 @@ struct Checked : Items {
     run(context, operation, [&](const Call& call) {
       const auto memory = fill_charts(call);
       call.fill(labels, -1), call.fill(starts, 0);
+      if (labels.count() == 0) return;
       const bool finds_all = !keys && call.device.kind == Device::Kind::cuda && first.count() > 0 && model.longest > 0;
       const auto links = finds_all ? call.scratch<Link>(first.shape()) : Held<Matrices<Link>>();
       if (finds_all) kernels(call).run(call, {first.shape()}, FindLinks{model, links});
@@ -119,7 +133,10 @@ void log_partition(const Context& context, const Segments& segments, const View&
   Checked given(segments, ValueKind::sum);
   given.model.total = given.output("total", total, given.per_item());
   given.model.charts = given.saved(saved, given.model.chart_size());
-  given.run(context, "log_partition", [&](const Call& call) { const auto memory = given.fill_charts(call); });
+  given.run(context, "log_partition", [&](const Call& call) {
+    given.fill_charts(call).reset();
+    given.settle_doubts(call);
+  });
 }
 
 void marginals(const Context& context, const Segments& segments, const std::optional<View>& saved,

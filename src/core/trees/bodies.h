@@ -22,6 +22,23 @@ struct Trees : Stacks {
   }
 };
 
+// A crew has an item.
+struct FindOffsets {
+  static constexpr bool kHasCrew = true;
+  Parse parse;
+
+  template <class Crew>
+  SPARRING_INLINE void operator()(const Crew& crew, int64_t item) const {
+    const int words = parse.lengths.of(item);
+    const double sum = sum_offsets(crew, words, [&](int word) {
+      // The leaf or the root comes first.
+      const auto score = [&](int64_t n) { return read(parse.scores, item, n == 0 ? word : n - 1, word); };
+      return parse.offsets(0, item, word) = offset_among(parse.tree_kind == TreeKind::spans ? 1 : words + 1, score);
+    });
+    if (crew.index == 0 && crew.team.rank == 0) parse.offsets(0, item, parse.lengths.most) = sum;
+  }
+};
+
 // Goes down from the top of a filled chart, picking a term of each sum. A team has a tree.
 struct FollowTree {
   struct Node {
@@ -50,7 +67,7 @@ struct FollowTree {
   template <class Grammar, class Value, class Team>
   SPARRING_INLINE void follow(const Team& team, int64_t item, int64_t tree) const {
     const auto chart = parse.chart<typename Value::T>(item);
-    if (chart.positions == 0 || !(top_of<Grammar, Value>(chart).log() > -kInfinity<double>)) return;
+    if (chart.positions == 0 || !Value::Math::is_finite(top_of<Grammar, Value>(chart).exponent)) return;
     Picker<Value> picker(seeds, item, tree);
     Node* const stack = &pending(item, tree, 0);
     int depth = 0;

@@ -42,6 +42,9 @@ struct Parse : Pass {
   // [0, item, element], in the pass's precision. The entries are the symbols, and then if `keeps_totals` the rules.
   AnyMatrices charts{};
   bool keeps_totals = false;
+  // For the inside pass: [0, item, word], and after the last word their sum. A word's offset is that of its leaf, or of
+  // the arcs into it.
+  Matrices<double> offsets{};
 
   [[nodiscard]] SPARRING_INLINE int64_t items() const { return scores.batch; }
   [[nodiscard]] SPARRING_INLINE int first_word() const {
@@ -59,11 +62,19 @@ struct Parse : Pass {
   [[nodiscard]] SPARRING_INLINE Part part(int symbol, int i, int j, int positions) const {
     return Grammar::part(symbol, i, j, tree_kind == TreeKind::arcs ? positions - 1 : 0);
   }
-  // `entries` are the scores or their tangents.
   template <class T>
-  [[nodiscard]] SPARRING_INLINE static T score(const AnyMatrices& entries, int64_t item, const Part& part) {
-    if (part.kind != Part::scored || !entries) return part.kind == Part::forbidden ? -kInfinity<T> : 0;
-    return static_cast<T>(read(entries, item, part.row, part.column));
+  [[nodiscard]] SPARRING_INLINE T score(int64_t item, const Part& part) const {
+    if (part.kind != Part::scored) return part.kind == Part::forbidden ? -kInfinity<T> : 0;
+    const bool has_offset = tree_kind != TreeKind::spans || part.row == part.column;
+    return static_cast<T>(read(scores, item, part.row, part.column) - (has_offset ? offsets(0, item, part.column) : 0));
+  }
+  template <class T>
+  [[nodiscard]] SPARRING_INLINE T tangent(int64_t item, const Part& part) const {
+    return part.kind == Part::scored && tangents ? static_cast<T>(read(tangents, item, part.row, part.column)) : 0;
+  }
+  template <class Value>
+  SPARRING_INLINE void report_top(int64_t item, const Value& top) const {
+    report(item, top.log(), mean_of(top), offsets(0, item, lengths.most));
   }
 };
 

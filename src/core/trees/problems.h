@@ -12,7 +12,7 @@ struct TreeKernels {
   void (*inside)(const Call&, const trees::Parse&);
   // Writes the gradient of each part that a tree can have, from charts with totals.
   void (*outside)(const Call&, const trees::Parse&);
-  Runners<trees::FollowTree, trees::ScoreTrees, trees::CountParts> run;
+  Runners<trees::FindOffsets, trees::FollowTree, trees::ScoreTrees, trees::CountParts> run;
 };
 
 }  // namespace sparring

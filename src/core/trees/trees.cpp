@@ -44,6 +44,9 @@ struct Model : Items {
     Held<AnyMatrices> charts(parse.charts);
     if (!charts)
       parse.charts = charts = call.scratch(parse.precision(), {1, first.batch, chart_size(parse.keeps_totals)});
+    const auto offsets = call.scratch<double>({1, first.batch, first.rows + 1});
+    parse.offsets = offsets;
+    kernels(call).run(call, crews_over(first.batch, first.rows), FindOffsets{parse});
     kernels(call).inside(call, parse);
     return charts.memory;
   }

@@ -100,6 +100,9 @@ class Walker {
     for (int choice = 0; choice < kChoices; ++choice) {
       if constexpr (Value::kKind == ValueKind::best) {
         bits_[choice][vector] = bits_[choice][vector] * 2 - reinterpret_bits<Words<T>>(records[choice]);
+      } else if (sizeof(T) == 8 && !kHasMean<Value> && walk_.records.dtype == DType::float32) {
+        float* shares = reinterpret_cast<float*>(saved) + (step * kChoices + choice) * kStrip + vector * kLanes<T>;
+        for (int lane = 0; lane < kLanes<T>; ++lane) shares[lane] = static_cast<float>(value_of(records[choice])[lane]);
       } else {
         constexpr int kParts = kHasTangents ? 2 : 1;
         CellRow<T>(reinterpret_cast<T*>(saved) + (step * kChoices + choice) * kParts * kStrip, kStrip)
@@ -125,11 +128,14 @@ void walk_lattice(const Call& call, const Walk& walk) {
   with_recurrence<VectorMath>(walk, [&]<class Cell>(std::type_identity<Cell>) {
     const Relay relay(call, walk.lattice, sizeof(typename Walker<Cell>::Letter));
     for_each_strip(call, walk.lattice, [&](int64_t item, int turn) {
+      if (walk.skips(item)) return;
       const Strip strip(walk.lattice, item, turn);
       if (strip.exists()) return Walker<Cell>(walk, strip).run(relay);
       if (turn == 0) walk.finish_empty(item, strip.extent);
     });
   });
+  if (walk.doubts == nullptr || walk.precision == DType::float64) return;
+  if (std::count(walk.doubts, walk.doubts + walk.lattice.shape.batch, 1) > 0) walk_lattice(call, walk.second());
 }
 
 }  // namespace sparring::SPARRING_BACKEND

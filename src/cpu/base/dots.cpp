@@ -70,7 +70,7 @@ void multiply_on_vectors(const Block& block, Prefetcher& shared) {
       float* const target = block.sums + (top + n / Count) * kSumsPitch + n % Count * kPanelTokens;
       const DotLine earlier = block.is_fresh ? DotLine{} : load(target), sum = sums[n / Count][n % Count];
       store(target, IsInteger ? reinterpret_bits<DotLine>(reinterpret_bits<Words<float>>(earlier) +
-                                                       reinterpret_bits<Words<float>>(sum))
+                                                          reinterpret_bits<Words<float>>(sum))
                               : earlier + sum);
     }
   }

@@ -41,7 +41,7 @@ void follow(const Call& call, const Paths<T>& problem) {
   parallel_tasks(call, scores.sequences() * samples, workers, [&](int64_t task, int worker) {
     const int64_t sequence = task / samples, sample = task % samples;
     const RandomStream random(problem.seeds ? problem.seeds(0, 0, sequence) : 0, sample);
-    const bool has_path = problem.total(0, 0, sequence) > -kInfinity<T>;
+    const bool has_path = problem.has_path(0, 0, sequence) != 0;
     T* const terms = &rows(0, worker, 0);
     int64_t state = -1, later_step = -1;
     for (int64_t step = scores.steps() - 1; step >= 0; --step) {

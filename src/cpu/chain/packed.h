@@ -234,6 +234,18 @@ class Packed {
   T* tops_;
 };
 
+template <class T>
+SPARRING_COLD T offset_of_large(const T* row, int64_t stride, int64_t states) {
+  return offset_among(states, [&](int64_t state) { return row[state * stride]; });
+}
+// Of a step's emissions.
+template <class T>
+SPARRING_INLINE T offset_of_row(const T* row, int64_t stride, int64_t states) {
+  if (std::abs(*row) < kLeastOffset) [[likely]]
+    return 0;
+  return offset_of_large(row, stride, states);
+}
+
 // These two take copies, so that the caller's own may stay in registers.
 template <class Scalar, class T>
 SPARRING_COLD void store_start(const Walk<T> walk, const CellRow<T> vector) {
@@ -241,9 +253,9 @@ SPARRING_COLD void store_start(const Walk<T> walk, const CellRow<T> vector) {
     vector.store(Single{state}, walk.template start<Scalar>(walk.start_state, state));
 }
 template <class Scalar, class T>
-SPARRING_COLD void finish_from(const Walk<T> walk, const CellRow<T> vector, const Level<double> taken) {
+SPARRING_COLD void finish_from(const Walk<T> walk, const CellRow<T> vector, const Level<double> taken, double offset) {
   for (int state = 0; walk.walks.ends && state < walk.walks.scores.states(); ++state)
-    walk.finish(walk.start_state, state, vector.template load<Scalar>(Single{state}), taken);
+    walk.finish(walk.start_state, state, vector.template load<Scalar>(Single{state}), taken, offset);
 }
 
 // Sets a row of values, and `margin` more on each side, to zero.

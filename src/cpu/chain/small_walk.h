@@ -33,6 +33,7 @@ class SmallWalk {
     CellRow<T> kept = walk_.keeping.size() > 0 ? walk_.kept(walk_.keeping.begin) : CellRow<T>();
     const int64_t kept_step = (walk_.reversed ? -1 : 1) * walk_.walks.stretches[walk_.stretch].kept.row_stride;
     Level<double> taken{};
+    double offset = 0;
     bool has_crossed = false;
     for (int64_t turn = 0; turn <= walk_.steps.size(); ++turn) {
       const bool is_live = walk_.is_live(turn), crosses = is_live && turn != walk_.opening;
@@ -46,12 +47,12 @@ class SmallWalk {
       if (!walk_.reversed && walk_.keeps(turn)) keep();
       if (moves) move(vector, is_tame, spilled);
       if (walk_.reversed && walk_.keeps(turn)) keep();
-      if (is_live) emit(vector, emissions, tangents, walk_.step(turn));
+      if (is_live) offset += emit(vector, emissions, tangents, walk_.step(turn));
       Vec<T>& last = vector[Columns - 1].exponent;
       if (states_ < kWidth) last = first_lanes<T>(states_ - kWidth + kLanes<T>) ? last : splat(-kInfinity<T>);
     }
     for_each([&](int n, Lanes at) { spilled.store(Whole{at.index}, vector[n]); });
-    finish_from<Scalar>(walk_, spilled, taken);
+    finish_from<Scalar>(walk_, spilled, taken, offset);
   }
 
  private:
@@ -108,14 +109,17 @@ class SmallWalk {
     for_each([&](int n, Lanes /*at*/) { vector[n] = packed_.sum_directly(spilled, n, is_tame); });
   }
 
-  SPARRING_INLINE void emit(Value (&vector)[Columns], const Matrices<const T>& scores,
-                            const Matrices<const T>& tangents, int64_t step) const {
+  // Returns the step's offset.
+  SPARRING_INLINE T emit(Value (&vector)[Columns], const Matrices<const T>& scores, const Matrices<const T>& tangents,
+                         int64_t step) const {
     const bool has_tangents = Value::kKind == ValueKind::tangent && tangents;
+    const T offset = offset_of_row(&scores(0, step, 0), scores.column_stride, states_);
     for_each([&](int n, Lanes at) {
       vector[n] =
-          vector[n] * Value::of(at.load(&scores(0, step, 0), scores.column_stride, 0),
+          vector[n] * Value::of(at.load(&scores(0, step, 0), scores.column_stride, 0) - offset,
                                 has_tangents ? at.load(&tangents(0, step, 0), tangents.column_stride, 0) : Vec<T>{});
     });
+    return offset;
   }
 
   const Walk<T> walk_;

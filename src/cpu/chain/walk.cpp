@@ -19,6 +19,7 @@ class Group {
     Walk<T> walk;
     CellRow<T> vector;
     Level<double> taken{};
+    double offset = 0;
     bool is_tame = true;  // none of the vector is NaN or +inf
   };
 
@@ -56,7 +57,7 @@ class Group {
       if (movers > 0) move(moving, movers, turn);
       for (int n = 0; n < movers; ++n) emit(*moving[n], moved_.from(n * width_), turn, true);
     }
-    for (const Member& own : members) finish_from<Scalar>(own.walk, own.vector, own.taken);
+    for (const Member& own : members) finish_from<Scalar>(own.walk, own.vector, own.taken, own.offset);
   }
 
  private:
@@ -128,12 +129,14 @@ class Group {
     if (!is_live && !has_moved) return;
     const Matrices<const T>&emissions = walks_.scores.emissions, &tangents = walks_.scores.tangents.emissions;
     const int64_t step = walk.step(turn);
+    const T offset = is_live ? offset_of_row(&emissions(walk.sequence, step, 0), emissions.column_stride, states_) : 0;
+    own.offset += offset;
     Level<Vec<T>> highest = Value::zero().level();
     Team{}.over<T>({0, states_}, [&](Lanes at) {
       Value value = arrived.template load<Value>(Whole{at.index});
       if (is_live) {
         const bool has_tangent = Value::kKind == ValueKind::tangent && tangents;
-        value = value * Value::of(at.load(&emissions(walk.sequence, step, 0), emissions.column_stride, 0),
+        value = value * Value::of(at.load(&emissions(walk.sequence, step, 0), emissions.column_stride, 0) - offset,
                                   has_tangent ? at.load(&tangents(walk.sequence, step, 0), tangents.column_stride, 0)
                                               : Vec<T>{});
       }

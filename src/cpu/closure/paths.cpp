@@ -105,12 +105,14 @@ template <class T>
 void root_paths(const Call& call, const Paths<T>& paths) {
   const int64_t nodes = paths.a.rows;
   const int workers = threads_for(call, 16 * static_cast<double>(paths.a.count()));
-  const auto lists = call.scratch<int>({workers, 2, nodes});
+  const auto lists = call.scratch<int>({workers, 3, nodes});
   const auto slack = call.scratch<T>({workers, 1, nodes});
+  parallel_tasks(call, paths.a.batch * nodes, workers, [&](int64_t task, int /*worker*/) {
+    list_heads<OneThread>(Paths<T>(paths), task / nodes, static_cast<int>(task % nodes));
+  });
   parallel_tasks(call, paths.a.batch * nodes, workers, [&](int64_t task, int worker) {
     const Paths<T> own = paths;
-    Rooting<T, OneThread>(own, task / nodes, static_cast<int>(task % nodes), &lists(worker, 0, 0), &lists(worker, 1, 0),
-                          &slack(worker, 0, 0))
+    Rooting<T, OneThread>(own, task / nodes, static_cast<int>(task % nodes), &lists(worker, 0, 0), &slack(worker, 0, 0))
         .run();
   });
 }

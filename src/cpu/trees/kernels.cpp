@@ -67,8 +67,7 @@ class Item {
     for (int first = (positions - 1) / kStrip * kStrip; first >= 0; first -= kStrip) {
       for (int width = 0; first + width < positions; ++width) fill(first, width);
     }
-    const auto top = top_of<Grammar, Value>(chart_);
-    parse_.report(item_, top.log(), mean_of(top));
+    parse_.report_top(item_, top_of<Grammar, Value>(chart_));
   }
 
   // Each cell pushes its flow to its terms. `memory` has room for the flows of all symbols.
@@ -98,11 +97,15 @@ class Item {
     return entry(rule.left).template load<Value>(Overrun{at.left + offset}) *
            entry(rule.right).template load<Value>(Overrun{at.right + offset});
   }
-  [[nodiscard]] SPARRING_INLINE V gather(const AnyMatrices& entries, int symbol, int i, int width, int count) const {
-    T lanes[kLanes<T>] = {};
-    for (int lane = 0; lane < count; ++lane)
-      lanes[lane] = Parse::score<T>(entries, item_, part(symbol, i + lane, width));
-    return load(lanes);
+  [[nodiscard]] SPARRING_INLINE Value gather(int symbol, int i, int width, int count) const {
+    T scores[kLanes<T>] = {}, tangents[kLanes<T>] = {};
+#pragma GCC unroll 1
+    for (int lane = 0; lane < count; ++lane) {
+      const Part own = part(symbol, i + lane, width);
+      scores[lane] = parse_.score<T>(item_, own);
+      if constexpr (Value::kKind == ValueKind::tangent) tangents[lane] = parse_.tangent<T>(item_, own);
+    }
+    return Value::of(load(scores), load(tangents));
   }
 
   void fill(int first, int width) const {
@@ -130,11 +133,8 @@ class Item {
   void finish(int i, int width, Cell<Grammar, Value>& cell) const {
     const Lanes place = place_of(i, width);
     SPARRING_UNROLL
-    for (int symbol = 0; symbol < Grammar::kSymbols; ++symbol) {
-      cell.symbols[symbol] =
-          Value::of(gather(parse_.scores, symbol, i, width, place.count),
-                    Value::kKind == ValueKind::tangent ? gather(parse_.tangents, symbol, i, width, place.count) : V{});
-    }
+    for (int symbol = 0; symbol < Grammar::kSymbols; ++symbol)
+      cell.symbols[symbol] = gather(symbol, i, width, place.count);
     cell.finish();
     for (int symbol = 0; symbol < Grammar::kSymbols; ++symbol) entry(symbol).store(place, cell.symbols[symbol]);
     if constexpr (Value::kKind == ValueKind::sum || Value::kKind == ValueKind::tangent) {

@@ -218,7 +218,8 @@ __global__ void __launch_bounds__(kStripThreads) flow_kernel(const __grid_consta
 void flow_back(const Call& call, const Flow& flow) {
   call.note("flow");
   with_recurrence<ScalarMath>(flow, [&]<class Twin>(std::type_identity<Twin>) {
-    launch_strips<flow_kernel<Twin>, typename Twin::Message>(call, flow, sizeof(FlowMemory<Twin>));
+    const Relays relays(call, flow.lattice, sizeof(typename Twin::Message));
+    launch_strips<flow_kernel<Twin>>(call, flow, relays.first, sizeof(FlowMemory<Twin>));
   });
 }
 

@@ -160,9 +160,9 @@ class FrameStage {
   }
   [[nodiscard]] __device__ __forceinline__ static Value score(const Shared& shared, int plane, int step) {
     const T label = shared.labels[step][lane()];
-    return plane == 1
-               ? shared.frames[step].blank
-               : Value::of(Value::kKind == ValueKind::best ? label : shared.frames[step].normaliser.applied(label));
+    return plane == 1 ? shared.frames[step].blank
+                      : Value::of(Value::kKind == ValueKind::best ? label - shared.frames[step].normaliser.top
+                                                                  : shared.frames[step].normaliser.applied(label));
   }
 
  private:

@@ -51,20 +51,30 @@ struct Relay {
 template <class Message>
 inline constexpr int kChunkWords = kChunk * sizeof(Message) / 4;
 
+// For one launch, or for two, whose messages have these sizes. One fill clears both.
+struct Relays {
+  Relays(const Call& call, const align::Lattice& lattice, int64_t first_bytes, int64_t second_bytes = 0) {
+    const auto relay_for = [&](int64_t bytes) {
+      return Relay{nullptr, lattice.shape.batch, int64_t{lattice.chunks()} * kChunk * bytes / 4,
+                   static_cast<unsigned>(gpu(call).multiprocessors)};
+    };
+    first = relay_for(first_bytes), second = relay_for(second_bytes);
+    if (lattice.strips() == 1) return;
+    memory = call.scratch<int64_t>({1, 1, 2 * kWarp + first.items * (first.row_slots + second.row_slots)});
+    call.fill(memory, 0);
+    first.memory = reinterpret_cast<uint64_t*>(memory.data);
+    second.memory = first.memory + kWarp + first.items * first.row_slots;
+  }
+
+  Relay first, second;
+  Held<Matrices<int64_t>> memory;
+};
+
 // Launches Kernel(problem, relay) with a block for each strip. It does not start early, as the blocks would then crowd
 // onto the first multiprocessors that come free.
-template <auto Kernel, class Message, class Problem>
-void launch_strips(const Call& call, const Problem& problem, int shared_bytes) {
-  const align::Lattice& lattice = problem.lattice;
-  Relay relay{nullptr, lattice.shape.batch, int64_t{lattice.chunks()} * kChunkWords<Message>,
-              static_cast<unsigned>(gpu(call).multiprocessors)};
-  Held<Matrices<int64_t>> memory;
-  if (lattice.strips() > 1) {
-    memory = call.scratch<int64_t>({1, 1, kWarp + relay.items * relay.row_slots});
-    call.fill(memory, 0);
-    relay.memory = reinterpret_cast<uint64_t*>(memory.data);
-  }
-  launch<Kernel>(call, {relay.items * lattice.strips(), kStripThreads, shared_bytes}, problem, relay);
+template <auto Kernel, class Problem>
+void launch_strips(const Call& call, const Problem& problem, const Relay& relay, int shared_bytes) {
+  launch<Kernel>(call, {relay.items * problem.lattice.strips(), kStripThreads, shared_bytes}, problem, relay);
 }
 
 // A chunk's messages, in shared memory.

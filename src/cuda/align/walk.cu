@@ -24,12 +24,16 @@ class Recorder {
   using Value = typename Cell::Value;
   using T = typename Value::T;
   static constexpr bool kIsBest = Value::kKind == ValueKind::best;
+  static constexpr bool kMayNarrow = sizeof(T) == 8 && Value::kKind == ValueKind::sum;
 
  public:
   static constexpr int kChoices = pattern_of(Cell::kRecurrence).choices;
 
   __device__ __forceinline__ Recorder(const Records& records, const Strip& strip, int chunk)
       : target_(records.chunk<std::conditional_t<kIsBest, Records::Bits, T>>(strip.item, strip.index, chunk) + lane()),
+        narrow_target_(kMayNarrow && records.dtype == DType::float32
+                           ? records.chunk<float>(strip.item, strip.index, chunk) + lane()
+                           : nullptr),
         is_wanted_(records && Value::kKind != ValueKind::entropy) {}
 
   __device__ __forceinline__ void keep(int step, const RecordOf<Value> (&records)[kChoices]) {
@@ -37,6 +41,8 @@ class Recorder {
     for (int choice = 0; choice < kChoices; ++choice) {
       if constexpr (kIsBest) {
         if (records[choice]) bits_[choice] |= 1U << (kChunk - 1 - step);
+      } else if (kMayNarrow && is_wanted_ && narrow_target_ != nullptr) {
+        narrow_target_[(step * kChoices + choice) * kStrip] = static_cast<float>(value_of(records[choice]));
       } else if (is_wanted_) {
         constexpr int kParts = PartsOf<RecordOf<Value>, T>::kCount;
         CellRow<T>(target_ + (step * kChoices + choice) * kParts * kStrip, kStrip).store(Single{0}, records[choice]);
@@ -54,6 +60,7 @@ class Recorder {
 
  private:
   std::conditional_t<kIsBest, Records::Bits, T>* target_;
+  float* narrow_target_;  // for a second walk
   bool is_wanted_;
   unsigned bits_[kChoices]{};
 };
@@ -123,6 +130,7 @@ template <class Cell>
 __global__ void __launch_bounds__(kStripThreads) walk_kernel(const __grid_constant__ Walk walk, const Relay relay) {
   await_earlier_kernels();
   const Relay::Turn turn = relay.take_turn();
+  if (sizeof(typename Cell::Value::T) == 8 && walk.skips(turn.item)) return;
   const Strip strip(walk.lattice, turn.item, turn.number);
   if (!strip.exists()) {
     if (turn.number == 0 && threadIdx.x == 0) walk.finish_empty(strip.item, strip.extent);
@@ -137,9 +145,21 @@ __global__ void __launch_bounds__(kStripThreads) walk_kernel(const __grid_consta
 
 void walk_lattice(const Call& call, const Walk& walk) {
   call.note("wavefront");
-  with_recurrence<ScalarMath>(walk, [&]<class Cell>(std::type_identity<Cell>) {
-    launch_strips<walk_kernel<Cell>, typename Cell::Message>(call, walk, sizeof(WalkMemory<Cell>));
-  });
+  const auto message_bytes = [](const Walk& own) {
+    int64_t bytes = 0;
+    with_recurrence<ScalarMath>(own,
+                                [&]<class Cell>(std::type_identity<Cell>) { bytes = sizeof(typename Cell::Message); });
+    return bytes;
+  };
+  const auto run = [&](const Walk& own, const Relay& relay) {
+    with_recurrence<ScalarMath>(own, [&]<class Cell>(std::type_identity<Cell>) {
+      launch_strips<walk_kernel<Cell>>(call, own, relay, sizeof(WalkMemory<Cell>));
+    });
+  };
+  const bool has_second = walk.doubts != nullptr;
+  const Relays relays(call, walk.lattice, message_bytes(walk), has_second ? message_bytes(walk.second()) : 0);
+  run(walk, relays.first);
+  if (has_second) run(walk.second(), relays.second);
 }
 
 }  // namespace sparring::cuda

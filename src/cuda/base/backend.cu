@@ -43,7 +43,7 @@ Gpu describe_gpu(int device_index) {
   refuse_if(gpu_obstacle(capability, built_architectures, driver, CUDART_VERSION));
   return {attribute(cudaDevAttrMultiProcessorCount), !portable_path_is_forced() && SPARRING_HOPPER && capability == 90,
           attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio) <= 4,
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+          portable_path_is_forced() ? kPortableSharedBytes : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
 const char* path(int device_index) { return gpu(device_index).runs_hopper_kernels ? "hopper" : "portable"; }
@@ -105,6 +105,39 @@ void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report this error as its own
   throw std::runtime_error(std::string("sparring: CUDA could not ") + action + ": " + cudaGetErrorString(status));
+}
+
+cudaError_t try_launch_erased(const Call& call, const void* kernel, std::atomic<bool>* has_room, const Grid& grid,
+                              void** arguments) {
+  if (grid.shared_bytes > 0 && !has_room[call.device.index].load(std::memory_order_acquire)) {
+    cudaFuncAttributes own{};
+    check(cudaFuncGetAttributes(&own, kernel), "query a kernel");
+    const int room = gpu(call).most_shared_bytes - static_cast<int>(own.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room), "reserve shared memory");
+    has_room[call.device.index].store(true, std::memory_order_release);
+  }
+  if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launch 2^31 blocks or more");
+  cudaLaunchAttribute attributes[3]{};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cooperates) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  }
+  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
+                                  dim3(grid.threads),
+                                  static_cast<size_t>(grid.shared_bytes),
+                                  stream_of(call),
+                                  attributes,
+                                  count};
+  return cudaLaunchKernelExC(&config, kernel, arguments);
 }
 
 const Gpu& gpu(int device_index) {

@@ -34,7 +34,8 @@ inline std::string gpu_obstacle(int capability, const std::string& built, int dr
     if (word.starts_with("sm_") && number / 10 == capability / 10) return "";
     has_ptx |= word.starts_with("compute_") || word.ends_with("+ptx");
   }
-  if (!has_ptx) return "this build has kernels for " + built + ", and none for " + name + ". Rebuild it on this machine";
+  if (!has_ptx)
+    return "this build has kernels for " + built + ", and none for " + name + ". Rebuild it on this machine";
   if (driver >= toolkit) return "";
   return "this build has only PTX for " + name + ", which needs a driver for CUDA " + version_name(toolkit) + ", not " +
          version_name(driver) + ". Update the driver, or rebuild on this machine";

@@ -32,7 +32,7 @@ struct Gpu {
   int multiprocessors;
   bool runs_hopper_kernels;
   bool has_fast_float64;
-  int most_shared_bytes;
+  int most_shared_bytes;  // of a block, static and dynamic together
 };
 
 const Gpu& gpu(int device_index);
@@ -48,8 +48,6 @@ struct Grid {
   bool starts_early = false;
   // All blocks are resident at once, and may wait for each other.
   bool cooperates = false;
-  // For a kernel whose shared memory varies, and may exceed kPortableSharedBytes.
-  int most_shared_bytes = kPortableSharedBytes;
 };
 
 // For the kernels that begin with `await_earlier_kernels`.
@@ -58,38 +56,19 @@ inline Grid early(const Call& call, Grid grid) {
   return grid;
 }
 
+// `has_room` is the kernel's own, with a flag for each device.
+[[nodiscard]] cudaError_t try_launch_erased(const Call& call, const void* kernel, std::atomic<bool>* has_room,
+                                            const Grid& grid, void** arguments);
+
 template <auto Kernel, class... Arguments>
 [[nodiscard]] cudaError_t try_launch(const Call& call, Grid grid, const Arguments&... arguments) {
-  if (grid.shared_bytes > 48 * 1024) {
-    static std::atomic<bool> raised[kMaxDevices];
-    if (!raised[call.device.index].load(std::memory_order_acquire)) {
-      const int limit = std::max(grid.shared_bytes, grid.most_shared_bytes);
-      check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "reserve shared memory");
-      raised[call.device.index].store(true, std::memory_order_release);
-    }
-  }
-  if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launch 2^31 blocks or more");
-  cudaLaunchAttribute attributes[3]{};
-  unsigned count = 0;
-  if (grid.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  }
-  if (grid.starts_early) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (grid.cooperates) {
-    attributes[count].id = cudaLaunchAttributeCooperative;
-    attributes[count++].val.cooperative = 1;
-  }
-  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
-                                  dim3(grid.threads),
-                                  static_cast<size_t>(grid.shared_bytes),
-                                  stream_of(call),
-                                  attributes,
-                                  count};
-  return cudaLaunchKernelEx(&config, Kernel, arguments...);
+  static std::atomic<bool> has_room[kMaxDevices];
+  return [&]<class... Parameters>(void (*kernel)(Parameters...)) {
+    return [&](Parameters... converted) {
+      void* pointers[] = {static_cast<void*>(&converted)...};
+      return try_launch_erased(call, reinterpret_cast<const void*>(kernel), has_room, grid, pointers);
+    }(arguments...);
+  }(Kernel);
 }
 
 template <auto Kernel, class... Arguments>

@@ -24,7 +24,8 @@ struct alignas(16) Step {
 
 // Adds `depth` terms to the first Columns of this thread's columns.
 template <int Columns, bool Scaled, class T>
-__device__ __forceinline__ void add_step(T (&sums)[kWarpRows][kTileLaneColumns], const Step<T>& step, int top, int depth) {
+__device__ __forceinline__ void add_step(T (&sums)[kWarpRows][kTileLaneColumns], const Step<T>& step, int top,
+                                         int depth) {
   T parts[kWarpRows][Columns] = {};
 #pragma unroll 8
   for (int k = 0; k < depth; ++k) {
@@ -70,8 +71,8 @@ __device__ __forceinline__ void multiply_steps(T (&sums)[kWarpRows][kTileLaneCol
 
 // member_of(row) describes a row of the tile.
 template <class T, class MemberOf>
-__device__ __forceinline__ void finish_tile(const RowEpilogue& epilogue, T (&sums)[kWarpRows][kTileLaneColumns], int rows,
-                                            int left, const MemberOf& member_of) {
+__device__ __forceinline__ void finish_tile(const RowEpilogue& epilogue, T (&sums)[kWarpRows][kTileLaneColumns],
+                                            int rows, int left, const MemberOf& member_of) {
   const int top = threadIdx.x / kWarp * kWarpRows;
 #pragma unroll 1
   for (int row = top; row < min(top + kWarpRows, rows); ++row) {

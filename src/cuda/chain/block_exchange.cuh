@@ -65,7 +65,8 @@ class BlockExchange {
   [[nodiscard]] __device__ __forceinline__ T* transitions() const { return at<T>(seating.layout.transitions); }
 
   // Lowers each row's value, given the `highest` level of that row.
-  __device__ __forceinline__ void share(int turn, Value (&own)[Rows], Level<T> (&highest)[Rows]) {
+  __device__ __forceinline__ void share(Value (&own)[Rows], Level<T> (&highest)[Rows]) {
+    const int turn = turns_++;
     const int warps = Rows > 1 ? MostThreads / kWarp : seating.warps, side = turn & 1;
     values_ = at<Slot<Value>>(seating.layout.values + side * seating.layout.side);
     Highest* const levels = at<Highest>(SharedLayout::kLevels + side * seating.layout.side);
@@ -80,7 +81,8 @@ class BlockExchange {
       if (lane() < seating.plan.blocks)
         send_to_block(lane(), shared_address(levels + warp_), packed(highest[0]), barrier(side));
       await_phase(barrier(side), turn >> 1 & 1);
-      __syncwarp();
+      // The weights have one set of slots, which all warps must have left.
+      FactoredTerms > 0 ? __syncthreads() : __syncwarp();
     } else {
 #pragma unroll
       for (int row = 0; row < Rows; ++row) {
@@ -107,6 +109,9 @@ class BlockExchange {
     }
     if constexpr (FactoredTerms > 0) __syncthreads();
   }
+
+  // Whether a condition holds for any of the walks that must share together.
+  __device__ __forceinline__ static bool any(bool holds) { return holds; }
 
   [[nodiscard]] __device__ __forceinline__ const Linear* weights(int row) const {
     return all_weights() + (row * lanes.size + lanes.rank) * kPitch;
@@ -163,7 +168,7 @@ class BlockExchange {
 
   char* const memory_ = pinned(dynamic_shared<char>());
   const int states_, warp_;
-  int expected_bytes_ = 0, first_reader_ = 0, last_reader_ = -1;
+  int turns_ = 0, expected_bytes_ = 0, first_reader_ = 0, last_reader_ = -1;
   Slot<Value>* values_ = nullptr;
 };
 
@@ -173,8 +178,7 @@ void launch_blocks(const Call& call, const Walks<T>& walks, const Problem& probl
   const Grid grid{.blocks = walks.count(plan.rows) * plan.blocks,
                   .threads = plan.threads(),
                   .shared_bytes = seating.layout.size,
-                  .cluster = plan.blocks,
-                  .most_shared_bytes = problem.shared_bytes};
+                  .cluster = plan.blocks};
   launch<resident_kernel<Column, Exchange>>(call, grid, walks, seating);
 }
 

@@ -11,6 +11,7 @@ class FactoredColumn {
  public:
   using Value = Kind;
   using T = typename Value::T;
+  static constexpr bool kLowersItsSum = false;
 
   template <class Exchange>
   __device__ __forceinline__ FactoredColumn(const Walk<T>& walk, int target, bool exists, const Exchange& exchange)

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kWarp)
   const int64_t sequence = at.row;
   const int states = scores.states();
   const int lane = threadIdx.x;
-  const bool has_path = problem.total(0, 0, sequence) > -kInfinity<T>;
+  const bool has_path = problem.has_path(0, 0, sequence) != 0;
   const RandomStream random(Draws ? problem.seeds(0, 0, sequence) : 0, at.column);
   LiveTurns<kWarp> live(scores.mask, sequence, {0, scores.steps()}, true);
   const auto clipped = [&](int64_t side) {

@@ -26,6 +26,7 @@ struct Arrays {
   Matrices<T> weights;        // the same at their tile's level, if there are factors
   Matrices<Level<T>> levels;  // [parity of the turn, walk, tile]
   Level<double>* taken;       // [walk]
+  double* offsets;            // [walk]
   Route* routes;              // [walk]; one that pads has the sequence -1
   int first_stretch;
   int64_t stretch_walks;
@@ -36,12 +37,13 @@ struct Arrays {
 template <class Value, class T = typename Value::T>
 __global__ void __launch_bounds__(kThreads)
     prepare_kernel(const __grid_constant__ Walks<T> walks, const __grid_constant__ Arrays<T> arrays) {
+  if (walks.scores.is_skipped()) return;
   const int64_t warp = global_thread() / kWarp, padded = arrays.values.columns;
   if (warp < arrays.values.rows && lane() == 0) {
     const int64_t own = warp % arrays.stretch_walks, stretch = arrays.first_stretch + warp / arrays.stretch_walks;
     Route route = walks.route(stretch * walks.per_stretch() + at_most(own, walks.per_stretch() - 1));
     if (own >= walks.per_stretch()) route.sequence = -1, route.steps = route.keeping = {0, 0};
-    arrays.routes[warp] = route, arrays.taken[warp] = {};
+    arrays.routes[warp] = route, arrays.taken[warp] = {}, arrays.offsets[warp] = 0;
   }
   if (warp >= arrays.scores.batch * padded) return;
   const int64_t stretch = warp / padded, target = warp % padded, states = walks.scores.states();
@@ -210,28 +212,44 @@ class Tile {
     const bool emits = exists_ && walk_.is_live(turn), moves = exists_ && walk_.moves(turn);
     const bool is_in_range = exists_ && turn < walk_.steps.size();
     const T emission = is_in_range ? scores.emissions(walk_.sequence, walk_.step(turn), target_) : 0;
+    const bool has_step = walk_.sequence >= 0 && turn < walk_.steps.size();
+    const T first_emission = has_step ? scores.emissions(walk_.sequence, walk_.step(turn), 0) : 0;
     const T tangent = Value::kKind == ValueKind::tangent && is_in_range && scores.tangents.emissions
                           ? scores.tangents.emissions(walk_.sequence, walk_.step(turn), target_)
                           : 0;
     const Level<T> highest = highest_level<Value>(Team::in_step(kWarp), level), shift = shift_for<Value>(highest);
 
     const Value lowered = given.lowered(shift), arrived = sum(turn, moves, highest), moved = moves ? arrived : lowered;
+    const T offset = offset_at(turn, first_emission);
     if (exists_ && lane() % 2 == 0 && walk_.keeps(turn))
       walk_.kept(turn).store(Single{target_}, walk_.reversed ? moved : lowered);
-    publish(turn + 1, emits ? moved * Value::of(emission, tangent) : exists_ ? moved : Value::zero());
+    publish(turn + 1, emits ? moved * Value::of(emission - offset, tangent) : exists_ ? moved : Value::zero());
     // One thread makes all the additions to a level. It need not wait for atomic ones.
     if (lane() > 0 || tile_ > 0) return;
     atomicAdd(&arrays_.taken[number_].exponent, static_cast<double>(shift.exponent));
+    if (offset != 0) atomicAdd(&arrays_.offsets[number_], static_cast<double>(offset));
     if constexpr (kHasMean<Value>) atomicAdd(&arrays_.taken[number_].mean, static_cast<double>(shift.mean));
   }
 
   __device__ __forceinline__ void finish(int64_t turns) const {
     if (!exists_ || lane() % 2 != 0) return;
     walk_.finish(walk_.start_state, target_,
-                 arrays_.values.row(turns & 1, number_).template load<Value>(Single{target_}), arrays_.taken[number_]);
+                 arrays_.values.row(turns & 1, number_).template load<Value>(Single{target_}), arrays_.taken[number_],
+                 arrays_.offsets[number_]);
   }
 
  private:
+  // Every warp of a walk finds the same. The first state's emission usually shows that none is needed.
+  [[nodiscard]] __device__ __forceinline__ T offset_at(int64_t turn, T first_emission) const {
+    constexpr T kFar = 1 << 10;
+    if (!(std::abs(first_emission) >= kFar) || !walk_.is_live(turn)) return 0;
+    const Scores<T>& scores = walk_.walks.scores;
+    T top = -kInfinity<T>;
+    for (int state = lane(); state < scores.states(); state += kWarp)
+      top = larger(top, scores.emissions(walk_.sequence, walk_.step(turn), state));
+    return offset_for(warp_max(top));
+  }
+
   __device__ __forceinline__ void publish(int64_t turn, const Value& value) const {
     const Level<T> level =
         highest_level<Value>(Team::in_step(kWarp), higher_level<Value>(Value::zero().level(), value.level()));
@@ -286,6 +304,7 @@ template <class Value, bool Cached = false, class T = typename Value::T>
 __global__ void __launch_bounds__(kTileThreads, 1)
     grid_kernel(const __grid_constant__ Walks<T> walks, const __grid_constant__ Arrays<T> arrays, Interval phases,
                 int64_t turns) {
+  if (walks.scores.is_skipped()) return;
   if constexpr (Cached) {
     const Position at = arrays.tiles[blockIdx.x];
     const auto padded = static_cast<int>(arrays.values.columns), row = static_cast<int>(threadIdx.x) / kWarp;
@@ -318,23 +337,33 @@ void walk_stretches(const Call& call, const Walks<T>& walks, int first, int coun
   const auto values = scratch_cells<T>(call, walks.kind, vectors);
   const auto levels = call.scratch<Level<T>>({2, vectors.rows, padded / kSide});
   const auto taken = call.scratch<Level<double>>({1, 1, vectors.rows});
+  const auto offsets = call.scratch<double>(taken.shape());
   const auto routes = call.scratch<Route>({1, 1, vectors.rows});
-  const Arrays<T> arrays{held[0],     held[1], held[2],       held[3],
-                         values,      held[4], levels,        taken.data,
-                         routes.data, first,   stretch_walks, Numbering({1, vectors.rows / kSide, padded / kSide})};
+  const Arrays<T> arrays{held[0],
+                         held[1],
+                         held[2],
+                         held[3],
+                         values,
+                         held[4],
+                         levels,
+                         taken.data,
+                         offsets.data,
+                         routes.data,
+                         first,
+                         stretch_walks,
+                         Numbering({1, vectors.rows / kSide, padded / kSide})};
   launch<prepare_kernel<Value>>(call, {ceil_div(std::max(vectors.rows, count * padded), kThreads / kWarp)}, walks,
                                 arrays);
   const Grid grid{std::min<int64_t>(arrays.tiles.count(), gpu(call).multiprocessors), kTileThreads};
   const int64_t turns = walks.longest() + 1;
   if constexpr (std::is_same_v<Value, SumValue<ScalarMath<float>>>) {
     // A block can keep its factors if all of its tiles have the same.
-    constexpr int kOwnBytes = 20 * 1024, kRaisesLimit = 49 * 1024;
+    constexpr int kStaticBytes = 20 * 1024;
     const int64_t columns = padded / kSide, bytes = kSide * cached_pitch(static_cast<int>(padded)) * int64_t{sizeof(T)};
     const Grid cached{.blocks = grid.blocks / columns * columns,
                       .threads = kTileThreads,
-                      .shared_bytes = static_cast<int>(std::max<int64_t>(bytes, kRaisesLimit)),
-                      .cooperates = true,
-                      .most_shared_bytes = gpu(call).most_shared_bytes - kOwnBytes};
+                      .shared_bytes = static_cast<int>(bytes),
+                      .cooperates = true};
     const auto try_cached = [&] {
       const cudaError_t status =
           try_launch<grid_kernel<Value, true>>(call, cached, walks, arrays, Interval{-1, turns + 1}, turns);
@@ -343,7 +372,7 @@ void walk_stretches(const Call& call, const Walks<T>& walks, int first, int coun
     const bool keeps_up = cached.blocks > 0 &&
                           ceil_div(arrays.tiles.count(), cached.blocks) == ceil_div(arrays.tiles.count(), grid.blocks);
     if (factors && keeps_up && (count == 1 || cached.blocks == arrays.tiles.count()) &&
-        bytes <= cached.most_shared_bytes && try_cached()) {
+        bytes + kStaticBytes <= gpu(call).most_shared_bytes && try_cached()) {
       return;
     }
   }

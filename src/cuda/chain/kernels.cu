@@ -17,7 +17,7 @@ Problem problem_of(const Call& call, const Scores<T>& scores, ValueKind kind) {
           .scalar_bytes = sizeof(T),
           .varies_by_sequence = scores.transitions.batch_stride != 0,
           .most_blocks = is_hopper ? kMostClusterBlocks : 1,
-          .shared_bytes = is_hopper ? gpu(call).most_shared_bytes : kPortableSharedBytes,
+          .shared_bytes = gpu(call).most_shared_bytes,
           .multiprocessors = gpu(call).multiprocessors};
 }
 

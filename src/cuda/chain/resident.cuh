@@ -30,9 +30,13 @@ class Ring {
     copy_async(slot(turn, n), score);
     if (kPlanes > 1 && tangent != nullptr) copy_async(slot(turn, n) + 1, tangent);
   }
+  [[nodiscard]] __device__ __forceinline__ Dual<T> score(unsigned turn, int n, bool has_tangent) const {
+    return {*slot(turn, n), kPlanes > 1 && has_tangent ? slot(turn, n)[1] : 0};
+  }
   // Whatever a slot holds, the mantissa is finite.
   [[nodiscard]] __device__ __forceinline__ Value value(unsigned turn, int n, bool has_tangent) const {
-    return Value::of(*slot(turn, n), kPlanes > 1 && has_tangent ? slot(turn, n)[1] : 0);
+    const Dual<T> own = score(turn, n, has_tangent);
+    return Value::of(own.value, own.slope);
   }
 
  private:
@@ -73,8 +77,8 @@ class Emissions {
     if (turn < length_) ring_.request(turn, 0, score_, tangent_);
     score_ += score_step_, tangent_ += tangent_step_;
   }
-  [[nodiscard]] __device__ __forceinline__ Value value(int turn) const {
-    return ring_.value(turn, 0, tangent_ != nullptr);
+  [[nodiscard]] __device__ __forceinline__ Dual<T> score(int turn) const {
+    return ring_.score(turn, 0, tangent_ != nullptr);
   }
 
  private:
@@ -84,12 +88,38 @@ class Emissions {
   int64_t score_step_, tangent_step_;
 };
 
+// Whether a step has moved the values so far that they may have lost digits. A sum's exponent is exact for much longer
+// than a best score is.
+template <class Value, int Rows, class T>
+__device__ __forceinline__ bool is_far(const Level<T> (&highest)[Rows]) {
+  constexpr T kFar = Value::kKind == ValueKind::best ? 1 << 10 : 1 << 16;
+  bool found = false;
+#pragma unroll
+  for (int row = 0; row < Rows; ++row) found |= std::abs(shift_for<Value>(highest[row]).exponent) >= kFar;
+  return found;
+}
+
+template <class Exchange, class Value, class T>
+__device__ __forceinline__ T highest_score(Exchange& exchange, T own) {
+  Value carriers[Exchange::kRows];
+  Level<T> highest[Exchange::kRows];
+#pragma unroll
+  for (Value& carrier : carriers) carrier = Value::one(), carrier.exponent = own;
+  exchange.share(carriers, highest);
+  return highest[0].exponent;
+}
+
+// A step's offset is found only once the next turn shows that it is needed. Its emissions are then taken again.
 template <class Column, class Exchange, class T = typename Column::T>
 __global__ void __launch_bounds__(Exchange::kMostThreads, Exchange::kFewestBlocks)
     resident_kernel(const __grid_constant__ Walks<T> walks,
                     const __grid_constant__ typename Exchange::Seating seating) {
   using Value = typename Column::Value;
   constexpr int kRows = Exchange::kRows, kStages = Exchange::kStages;
+  if (sizeof(T) == 8 && walks.scores.is_needed != nullptr) {
+    await_earlier_kernels();  // a second walk may start early
+    if (walks.scores.is_skipped()) return;
+  }
   const int states = walks.scores.states();
   const int64_t number = Exchange::walk_number(seating), count = walks.count(kRows);
   const Walk<T> walk(walks, walks.route(at_most(number, count - 1), kRows));
@@ -109,11 +139,13 @@ __global__ void __launch_bounds__(Exchange::kMostThreads, Exchange::kFewestBlock
   LiveTurns<Exchange::kGroup> live(walks.scores.mask, walk.sequence, walk.steps, walk.reversed);
 
   const auto start_state = [&](int row) { return at_most(walk.start_state + row, states - 1); };
-  Value running[kRows];
+  Value moved[kRows], running[kRows];  // before and after the last turn's emission
+  Dual<T> emission{};
   Level<double> taken[kRows] = {};
+  double offsets = 0;
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
-    running[row] = exists ? walk.template start<Value>(start_state(row), target) : Value::zero();
+    moved[row] = running[row] = exists ? walk.template start<Value>(start_state(row), target) : Value::zero();
   const auto turns = static_cast<int>(walks.longest()) + 1;
   const auto opening = static_cast<int>(at_least<int64_t>(at_most<int64_t>(walk.opening, turns), -1));
   const auto first_kept = static_cast<int>(at_most<int64_t>(walk.keeping.begin, turns));
@@ -122,6 +154,13 @@ __global__ void __launch_bounds__(Exchange::kMostThreads, Exchange::kFewestBlock
   const int64_t kept_step = walk.kept(1).data - kept.data;
   kept.data += target;
   bool has_crossed = false;
+  const auto emit = [&](const Value(&before)[kRows], const Value& emitted) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      running[row] = before[row] * emitted;
+      running[row].exponent = exists ? running[row].exponent : -kInfinity<T>;
+    }
+  };
 
 #pragma unroll 1
   for (int turn = 0; turn < turns; ++turn, kept.data += kept_step) {
@@ -133,25 +172,44 @@ __global__ void __launch_bounds__(Exchange::kMostThreads, Exchange::kFewestBlock
     column.refresh(turn);
 
     Level<T> highest[kRows];
-    exchange.share(turn, running, highest);
-    const Value emitted = either(is_live, emissions.value(turn), Value::one());
-    Value arrived[kRows];
-    column.sum(exchange, running, highest, moves && exists, arrived);
+    const Dual<T> score = emissions.score(turn);
+    const auto emitted = [&] { return either(is_live, Value::of(score.value, score.slope), Value::one()); };
+    Value next[kRows];
+    const auto advance = [&](const Value& own_emission, bool counts) {
+      Value arrived[kRows];
+      column.sum(exchange, running, highest, moves && exists, arrived);
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      const Level<T> shift = shift_for<Value>(highest[row]);
-      taken[row].exponent += shift.exponent;
-      if constexpr (kHasMean<Value>) taken[row].mean += shift.mean;
-      const Value moved = either(moves, arrived[row], running[row]);
-      if (kRows == 1 && static_cast<unsigned>(turn - first_kept) < kept_turns)
-        kept.store(Single{0}, either(walk.reversed, moved, running[row]));
-      running[row] = moved * emitted;
-      running[row].exponent = exists ? running[row].exponent : -kInfinity<T>;
+      for (int row = 0; row < kRows; ++row) {
+        const Level<T> shift = shift_for<Value>(highest[row]);
+        taken[row].exponent += counts ? shift.exponent : 0;
+        if constexpr (kHasMean<Value>) taken[row].mean += counts ? shift.mean : 0;
+        next[row] = either(moves, arrived[row], running[row]);
+        if (kRows == 1 && static_cast<unsigned>(turn - first_kept) < kept_turns)
+          kept.store(Single{0}, either(walk.reversed, next[row], running[row]));
+      }
+      emit(next, own_emission);
+    };
+    // The check comes where it delays least: a column that needs no level for its sum goes ahead of it.
+    const Value early_emission = Column::kLowersItsSum ? emitted() : Value::one();
+    exchange.share(running, highest);
+    const bool has_gone_far = is_far<Value>(highest), repeats = Exchange::any(has_gone_far);
+    if constexpr (Column::kLowersItsSum) advance(early_emission, !repeats);
+    if (__builtin_expect(repeats, 0)) {
+      const T top = highest_score<Exchange, Value>(exchange, emission.value);
+      const T offset = has_gone_far ? offset_for(top) : 0;
+      offsets += offset;
+      emit(moved, Value::of(emission.value - offset, emission.slope));
+      exchange.share(running, highest);
+      if constexpr (Column::kLowersItsSum) advance(early_emission, true);
     }
+    if constexpr (!Column::kLowersItsSum) advance(emitted(), true);
+    emission = is_live ? score : Dual<T>{};
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) moved[row] = next[row];
   }
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    if (writes) walk.finish(start_state(row), target, running[row], taken[row]);
+    if (writes) walk.finish(start_state(row), target, running[row], taken[row], offsets);
   }
   exchange.leave();
 }

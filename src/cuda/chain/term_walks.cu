@@ -12,6 +12,7 @@ class TermColumn {
  public:
   using Value = Kind;
   using T = typename Value::T;
+  static constexpr bool kLowersItsSum = true;
 
   template <class Exchange>
   __device__ __forceinline__ TermColumn(const Walk<T>& walk, int target, bool exists, const Exchange& exchange)

@@ -27,7 +27,7 @@ class WarpExchange {
   [[nodiscard]] __device__ __forceinline__ T* emissions() const { return shared().emissions; }
 
   // Lowers each row's value, given the `highest` level of that row.
-  __device__ __forceinline__ void share(int /*turn*/, Value (&own)[Rows], Level<T> (&highest)[Rows]) const {
+  __device__ __forceinline__ void share(Value (&own)[Rows], Level<T> (&highest)[Rows]) const {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) highest[row] = highest_level<Value>(Team::in_step(kGroup), own[row].level());
     __syncwarp();
@@ -37,6 +37,10 @@ class WarpExchange {
       shared().weights[row][lane()] = own[row].at(0);
     }
     __syncwarp();
+  }
+  // Whether a condition holds for any of the walks that must share together.
+  __device__ __forceinline__ static bool any(bool holds) {
+    return kGroup == kWarp ? holds : __any_sync(kWholeWarp, holds);
   }
   [[nodiscard]] __device__ __forceinline__ const Linear* weights(int row) const {
     return &shared().weights[row][lane() & -kGroup];
@@ -67,7 +71,8 @@ void walk_in_warps(const Call& call, const Walks<T>& walks, const Plan& plan) {
   with_kernel_shape<Method::warp, T>(walks.kind, plan, [&]<class Value, int Terms, int Rows>() {
     using Exchange = WarpExchange<Value, Terms, Rows>;
     const Grid grid{ceil_div(walks.count(Rows) * Exchange::kGroup, kWarp), kWarp, sizeof(typename Exchange::Shared)};
-    launch<resident_kernel<FactoredColumn<Value, Terms>, Exchange>>(call, grid, walks, typename Exchange::Seating{});
+    launch<resident_kernel<FactoredColumn<Value, Terms>, Exchange>>(
+        call, walks.scores.is_needed != nullptr ? early(call, grid) : grid, walks, typename Exchange::Seating{});
   });
 }
 

@@ -43,6 +43,14 @@ struct WarpTeam {
   }
 };
 
+// A warp has a tail.
+template <class T>
+__global__ void __launch_bounds__(kThreads) list_heads_kernel(const __grid_constant__ Paths<T> paths) {
+  const int64_t index = global_thread() / kWarp;
+  if (index < paths.a.batch * paths.a.rows)
+    list_heads<WarpTeam>(paths, index / paths.a.rows, static_cast<int>(index % paths.a.rows));
+}
+
 // A warp takes every `slack.batch`-th source, with its own matrix of each scratch array.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
@@ -51,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
   if (worker >= slack.batch) return;
   for (int64_t index = worker; index < paths.a.batch * paths.a.rows; index += slack.batch) {
     Rooting<T, WarpTeam>(paths, index / paths.a.rows, static_cast<int>(index % paths.a.rows), &nodes(worker, 0, 0),
-                         &nodes(worker, 1, 0), &slack(worker, 0, 0))
+                         &slack(worker, 0, 0))
         .run();
     __syncwarp();
   }
@@ -60,8 +68,9 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 void root_paths(const Call& call, const Paths<T>& paths) {
   const int64_t workers = std::min<int64_t>(ceil_div(paths.a.batch * paths.a.rows, 2), 32 * gpu(call).multiprocessors);
-  const auto nodes = call.scratch<int>({workers, 2, paths.a.rows});
+  const auto nodes = call.scratch<int>({workers, 3, paths.a.rows});
   const auto slack = call.scratch<T>({workers, 1, paths.a.rows});
+  launch<list_heads_kernel<T>>(call, {ceil_div(paths.a.batch * paths.a.rows * kWarp, kThreads)}, paths);
   launch<root_paths_kernel<T>>(call, {ceil_div(workers * kWarp, kThreads)}, paths, Matrices<int>(nodes),
                                Matrices<T>(slack));
 }

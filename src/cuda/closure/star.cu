@@ -7,8 +7,14 @@ namespace {
 
 constexpr int kSide = 4;
 
+// A log sum that is as good as float32 can be, with no bias, and far quicker than one in float64.
+__device__ __forceinline__ double add_widened(double x, double y) {
+  const double best = pick<LogPlus>(x, y);
+  return ScalarMath<double>::is_finite(best) ? best + log1pf(expf(static_cast<float>(-std::abs(x - y)))) : best;
+}
+
 // `across` threads lie along each side of a matrix, and a block has as many matrices as fit its threads.
-template <class S, class T>
+template <class S, class T, bool IsWidened = false>
 __global__ void __launch_bounds__((kStarSide<T> / kSide) * (kStarSide<T> / kSide))
     star_kernel(const __grid_constant__ Star star, int across, int matrices) {
   using Rule = ClosureRule<S, ScalarMath<T>>;
@@ -33,7 +39,9 @@ __global__ void __launch_bounds__((kStarSide<T> / kSide) * (kStarSide<T> / kSide
     });
   } else {
     each_cell([&](int r, int c, int i, int j, bool inside) {
-      cells[r][c] = inside ? star.source.load<T>(matrix, i, j) : static_cast<T>(S::kEmpty);
+      cells[r][c] = !inside     ? static_cast<T>(S::kEmpty)
+                    : IsWidened ? static_cast<T>(read(star.source, matrix, i, j))
+                                : star.source.load<T>(matrix, i, j);
     });
   }
   each_cell([&](int r, int c, int, int, bool) { cells[r][c] = Rule::admitted(cells[r][c]); });
@@ -56,7 +64,14 @@ __global__ void __launch_bounds__((kStarSide<T> / kSide) * (kStarSide<T> / kSide
       for (int r = 0; r < kSide; ++r) {
         const T looped = Rule::kIsLog ? inward.item[r] + loops : inward.item[r];
 #pragma unroll
-        for (int c = 0; c < kSide; ++c) cells[r][c] = Rule::add(cells[r][c], S::times(looped, onward.item[c]));
+        for (int c = 0; c < kSide; ++c) {
+          const T term = S::times(looped, onward.item[c]);
+          if constexpr (IsWidened) {
+            cells[r][c] = add_widened(cells[r][c], term);
+          } else {
+            cells[r][c] = Rule::add(cells[r][c], term);
+          }
+        }
       }
     }
   }
@@ -75,7 +90,8 @@ __global__ void __launch_bounds__((kStarSide<T> / kSide) * (kStarSide<T> / kSide
   for (int n = 0; n < kSide; ++n) cells[n][n] = row == column ? Rule::add(cells[n][n], Rule::kOne) : cells[n][n];
   if (star.target.dtype != kDTypeOf<T>) {
     return each_cell([&](int r, int c, int i, int j, bool inside) {
-      if (inside) star.target.store<T>(matrix, i, j, cells[r][c]);
+      if (inside)
+        IsWidened ? write(star.target, matrix, i, j, cells[r][c]) : star.target.store<T>(matrix, i, j, cells[r][c]);
     });
   }
   T* corner = &star.target.as<T>()(matrix, row * kSide, column * kSide);
@@ -93,8 +109,13 @@ void star(const Call& call, Semiring semiring, const Star& problem) {
   const Grid grid{ceil_div(problem.source.batch, matrices), round_up(matrices * across * across, kWarp),
                   matrices * 4 * across * static_cast<int>(sizeof(Quad<T>))};
   call.note("on chip");
-  with_closure(semiring,
-               [&]<class S>(S) { launch<star_kernel<S, T>>(call, early(call, grid), problem, across, matrices); });
+  with_closure(semiring, [&]<class S>(S) {
+    if constexpr (std::is_same_v<S, LogPlus> && std::is_same_v<T, double>) {
+      if (problem.is_widened)
+        return launch<star_kernel<S, double, true>>(call, early(call, grid), problem, across, matrices);
+    }
+    launch<star_kernel<S, T>>(call, early(call, grid), problem, across, matrices);
+  });
 }
 
 template void star<float>(const Call&, Semiring, const Star&);

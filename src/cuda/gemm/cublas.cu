@@ -129,15 +129,15 @@ void run_blas(const Call& call, const AnyMatrices& a, const AnyMatrices& b, cons
   }
   check_blas(cublas.set_stream(shared.handle, stream_of(call)));
   check_blas(cublas.set_workspace(shared.handle, aligned_workspace, workspace_bytes));
-  check_blas(cublas.multiply(shared.handle, left.operation, right.operation, out.columns, out.rows,
-                                           a.columns, scalar(0), left.stored.data, type, leading_dimension(left.stored),
-                                           left.stored.batch_stride, right.stored.data, type,
-                                           leading_dimension(right.stored), right.stored.batch_stride, scalar(1),
-                                           out.data, type, leading_dimension(out), out.batch_stride, out.batch,
-                                           wide   ? CUBLAS_COMPUTE_64F
-                                           : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                  : CUBLAS_COMPUTE_32F,
-                                           CUBLAS_GEMM_DEFAULT));
+  check_blas(cublas.multiply(shared.handle, left.operation, right.operation, out.columns, out.rows, a.columns,
+                             scalar(0), left.stored.data, type, leading_dimension(left.stored),
+                             left.stored.batch_stride, right.stored.data, type, leading_dimension(right.stored),
+                             right.stored.batch_stride, scalar(1), out.data, type, leading_dimension(out),
+                             out.batch_stride, out.batch,
+                             wide   ? CUBLAS_COMPUTE_64F
+                             : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                    : CUBLAS_COMPUTE_32F,
+                             CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace

@@ -31,7 +31,6 @@ struct Planes {
     quotients = {b.end(), a.rows, b.columns};
   }
 };
-constexpr int kMostBytes = 2 * kMostSide * sizeof(float) + 3 * kMostSide * (4 * kMostSide + 16);
 
 __device__ __forceinline__ uint32_t* words_at(const Plane& plane, int row, int column) {
   return reinterpret_cast<uint32_t*>(dynamic_shared<char>() + plane.start + row * plane.pitch() + 2 * column);
@@ -271,9 +270,8 @@ void run_shallow_marginals(const Call& call, const Marginals<float>& problem, co
   const auto warps = [](const Plane& plane) {
     return ceil_div(plane.rows, kWarpSide) * ceil_div(plane.columns, kWarpSide);
   };
-  Grid grid{problem.a.batch, std::max({warps(planes.a), warps(planes.b), warps(planes.quotients)}) * kWarp,
-            planes.quotients.end()};
-  grid.most_shared_bytes = std::min(kMostBytes, gpu(call).most_shared_bytes);
+  const Grid grid{problem.a.batch, std::max({warps(planes.a), warps(planes.b), warps(planes.quotients)}) * kWarp,
+                  planes.quotients.end()};
   launch<shallow_marginals_kernel>(
       call, grid, Problem{problem, planes, squares, hints.patches, wide_quotients, gpu(call).multiprocessors});
 }

@@ -74,8 +74,7 @@ bool launch_walk(const Call& call, const segments::Model& model) {
   if (Crew::kStages && bytes > gpu(call).most_shared_bytes) return false;
   const int warps = at_least(Walk::groups_for(model.labels) / Crew::kGroupsInStep, 1);
   const int rounds = ceil_div(warps, kMostWalkThreads<Crew> / kWarp);
-  Grid grid{model.items(), ceil_div(warps, rounds) * kWarp, Crew::kStages ? static_cast<int>(bytes) : 0};
-  grid.most_shared_bytes = gpu(call).most_shared_bytes;
+  const Grid grid{model.items(), ceil_div(warps, rounds) * kWarp, Crew::kStages ? static_cast<int>(bytes) : 0};
   const auto memory = Crew::kStages ? nullptr : call.allocate(model.items() * bytes);
   call.note(
       Crew::kStages ? Crew::kHeldSlots > 0 ? "walk in registers" : "walk in shared memory" : "walk in global memory",

@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kTileThreads)
 #pragma unroll
   for (int symbol = 0; symbol < Grammar::kSymbols; ++symbol) {
     const Part part = is_cell(i, j) ? parse.part<Grammar>(symbol, i, j, chart.positions) : Part{Part::forbidden};
-    cell.symbols[symbol] = Value::of(Parse::score<T>(parse.scores, tile.item, part),
-                                     kHasMean<Value> ? Parse::score<T>(parse.tangents, tile.item, part) : 0);
+    cell.symbols[symbol] =
+        Value::of(parse.score<T>(tile.item, part), kHasMean<Value> ? parse.tangent<T>(tile.item, part) : 0);
   }
   for (Total<Value>& total : cell.totals) total = i == j ? only_term(Value::one()) : no_terms<Value>();
 
@@ -115,8 +115,7 @@ __global__ void __launch_bounds__(kTileThreads)
       if (parse.keeps_totals) chart.store(Grammar::kSymbols + index, i, j, cell.totals[index]);
     }
   }
-  if (const Value sum = cell.symbols[Grammar::kTop]; i == 0 && j == chart.positions - 1)
-    parse.report(tile.item, sum.log(), mean_of(sum));
+  if (i == 0 && j == chart.positions - 1) parse.report_top(tile.item, cell.symbols[Grammar::kTop]);
   tile.finish();
 }
 

@@ -17,12 +17,8 @@ from sparring import align, nn
 
 
 @pytest.fixture
-def torchaudio():
-    try:
-        from torchaudio import functional
-    except (ImportError, OSError, RuntimeError):
-        pytest.skip("torchaudio does not load beside this PyTorch")
-    return functional
+def torchaudio(peer):
+    return peer("torchaudio.functional")
 
 
 def utterances():
@@ -65,8 +61,8 @@ def test_the_transducer_is_torchaudios(device, torchaudio):
     assert_near([got, *grad(got, logits)], [want, *grad(want, logits)], slack=10)
 
 
-def test_dtw_is_tslearns():
-    metrics = pytest.importorskip("tslearn.metrics")
+def test_dtw_is_tslearns(peer):
+    metrics = peer("tslearn.metrics")
     cost = torch.rand(1, 45, 38, dtype=torch.float64, requires_grad=True)
     theirs = metrics.SoftDTW(cost[0].detach().numpy(), gamma=0.1)
     got = align.soft_dtw(cost, 0.1)
@@ -79,8 +75,8 @@ def test_dtw_is_tslearns():
     assert list(map(tuple, cells[0].nonzero().tolist())) == path
 
 
-def test_local_and_global_scores_are_biopythons():
-    bio = pytest.importorskip("Bio.Align")
+def test_local_and_global_scores_are_biopythons(peer):
+    bio = peer("Bio.Align")
     matrix = bio.substitution_matrices.load("BLOSUM62")
     first, second = np.random.default_rng(0).integers(20, size=(2, 150))
     second = np.concatenate([second[:20], first[10:50], second[20:27], first[50:90], first[99:130]])

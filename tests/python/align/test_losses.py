@@ -113,13 +113,6 @@ def test_transducer(device, batch, fused, reduction, clamp):
     assert_near(gradients(got, [scores], seed)[0], (free.clamp(-clamp, clamp) if clamp > 0 else free) * weights)
 
 
-def test_a_transducer_label_may_be_the_blank(device):
-    logits, targets = torch.randn(1, 4, 3, 3, requires_grad=True), torch.tensor([[2, 0]])
-    (exact,) = in_float64(logits)
-    want = -alignments.transducer(exact[0].log_softmax(-1), targets[0].cpu(), 2)
-    assert_near(gradients(align.rnnt_loss(logits, targets, [4], [2]), [logits]), gradients(want, [exact]))
-
-
 def test_long_utterances_keep_their_precision_and_their_bits(device):
     logits, targets = (torch.randn(4000, 1, 30) * 3).requires_grad_(), torch.randint(1, 30, (1, 900))
 

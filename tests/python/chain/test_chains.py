@@ -17,13 +17,14 @@ from sparring import Banded, chain
 def assert_matches(made, scale=1.0):
     """Each step may add the log product's error, at the size of the scores that meet in it."""
     got, seed = with_gradients(chain.log_partition, made)
-    wide = changed(made, torch.Tensor.double)
-    want, _ = with_gradients(chains.log_partition, wide, seed)
-    steps, rounding = made["emissions"].shape[1], torch.finfo(seed.dtype).eps
+    want = chains.defined("log_partition", made, seed)
+    dtype = made["emissions"].dtype
+    assert seed.dtype == torch.promote_types(dtype, torch.float32)
+    steps, rounding = made["emissions"].shape[1], torch.finfo(dtype).eps
     error = (1e-13 if seed.dtype == torch.float64 else 2e-6) * (2 + scale) * (steps + 1) ** 0.5
-    torch.testing.assert_close(got["total"].double(), want["total"], rtol=rounding, atol=error)
+    torch.testing.assert_close(got["total"].double(), want["total"], rtol=torch.finfo(seed.dtype).eps, atol=error)
     for name in got.keys() - {"total"}:
-        assert got[name].dtype == seed.dtype
+        assert got[name].dtype == dtype
         torch.testing.assert_close(
             got[name].double(),
             want[name],
@@ -106,14 +107,15 @@ def test_a_special_value_stays_in_its_sequence(device, name, special):
     want, seed = with_gradients(chain.log_partition, made)
     made["emissions"][1, 2, slice(None) if special < 0 else 2] = special
     got, _ = with_gradients(chain.log_partition, made, seed)
-    want["total"][1], want["emissions"][1] = special, NAN if special != special else 0
+    is_nan = special != -INF
+    want["total"][1], want["emissions"][1] = (NAN, NAN) if is_nan else (-INF, 0)
     assert_same(got["total"], want["total"])
-    if name != "band" or special == special:
+    if name != "band" or not is_nan:
         assert_same(got["emissions"], want["emissions"])
-    assert special != special or got["transitions"].isfinite().all()
+    assert is_nan or got["transitions"].isfinite().all()
     score, path = chain.viterbi(**made)
     assert_same(score[1], want["total"][1])
-    assert (path[1] == -1).all() if special != INF else (path[1] >= 0).all()
+    assert (path[1] == -1).all()
 
 
 @pytest.mark.parametrize("states", [2, 40])
@@ -207,8 +209,8 @@ def test_draws_follow_the_generator(device):
 
 
 @pytest.mark.glue
-def test_an_hmm_agrees_with_hmmlearn(device):
-    model = pytest.importorskip("hmmlearn.hmm").CategoricalHMM(6)
+def test_an_hmm_agrees_with_hmmlearn(device, peer):
+    model = peer("hmmlearn.hmm").CategoricalHMM(6)
     tables = [(torch.randn(shape) * 2).double().softmax(-1) for shape in [(6,), (6, 6), (6, 9)]]
     model.startprob_, model.transmat_, model.emissionprob_ = (table.cpu().numpy() for table in tables)
     symbols = torch.randint(9, (300, 1))
@@ -237,7 +239,7 @@ def test_an_hmm_agrees_with_hmmlearn(device):
         ("transitions", torch.zeros(3, 3, 3), "transitions: expected the shape"),
         ("transitions", torch.zeros(2, 4, 3, 3), "transitions: expected the shape"),
         ("transitions", torch.zeros(3, 3).long(), "transitions: expected float32"),
-        ("lengths", [4, 4], "lengths: expected a tensor"),
+        ("lengths", [4, 3.5], "lengths: expected an integer"),
         ("lengths", torch.ones(2), "lengths: expected int64"),
         ("lengths", torch.ones(3).long(), r"lengths: expected the shape \[sequences\]"),
         ("lengths", torch.tensor([4, 5]), "lengths: expected 0 to 4, got 5"),
@@ -270,10 +272,10 @@ def test_a_graph_replays_with_new_scores(name):
         assert_same(got, (with_gradients(chain.log_partition, later, seed)[0], chain.viterbi(**later)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("states, per_step", [(2, False), (70, False), (3, True), (200, False)])
 @pytest.mark.parametrize("sign", [-1, 1])
-def test_a_total_that_overflows_passes_no_gradient(device, dtype, states, per_step, sign):
+def test_a_total_that_overflows_keeps_its_gradient(device, dtype, states, per_step, sign):
     emissions = torch.randn(2, 5, states).to(dtype)
     emissions[0] = sign * 0.4 * torch.finfo(dtype).max
     transitions = torch.randn(2, 4 if per_step else 1, states, states)[: 2 if per_step else 1].to(dtype)
@@ -282,17 +284,24 @@ def test_a_total_that_overflows_passes_no_gradient(device, dtype, states, per_st
     for function in (chain.log_partition, lambda *given, **named: chain.viterbi(*given, **named)[0]):
         total = function(*scores[:2], initial=scores[2], mask=mask)
         assert total[0] == sign * torch.inf
-        assert not any(part.any() for part in torch.autograd.grad(total[0], scores, retain_graph=True))
+        level = function(torch.zeros_like(emissions).requires_grad_(), scores[1], initial=scores[2], mask=mask)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(own[0], scores[1:], retain_graph=True) for own in (total, level))
+        )
         assert torch.autograd.grad(total[1], emissions)[0].float().sum().item() == pytest.approx(4, rel=0.02)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(64, 2000, 20), (32, 500, 130), (16, 256, 1100), (1, 500_000, 8), (2, 40_000, 60)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_memory_stays_within_five_times_the_scores(sizes, dtype):
+def test_memory_stays_near_five_times_the_scores(sizes, dtype):
+    """A float32 copy of half types, the saved messages and a second walk's float64 copy make 5 times."""
     scores = [torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True) for shape in (sizes, sizes[2:] * 2)]
     torch.autograd.grad(chain.log_partition(*scores).sum(), scores)  # cuBLAS keeps its workspace
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_stats()["requested_bytes.all.current"]  # a cached block may be larger than its request
     torch.autograd.grad(chain.log_partition(*scores).sum(), scores)
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - held <= 5 * 4 * sum(own.numel() for own in scores)
+    times = 5 if dtype == torch.float32 else 5.1
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - held <= times * 4 * sum(
+        own.numel() for own in scores
+    )

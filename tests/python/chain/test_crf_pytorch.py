@@ -170,7 +170,7 @@ def test_the_crfs_rules(device):
     gradient = grad(likelihood.sum(), crf.transitions)[0]
     assert gradient.isfinite().all()
     assert gradient[0, 2] == 0
-    assert crf.half()(emissions.half(), tags[:1].expand(2, 3)).dtype == torch.float16
+    assert crf.half()(emissions.half(), tags[:1].expand(2, 3)).dtype == torch.float32
 
 
 @pytest.mark.parametrize("bad", [-100, 3])

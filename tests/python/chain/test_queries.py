@@ -32,7 +32,7 @@ def on_many_threads(function, *given, **named):
 def assert_query_matches(query, made, scale=1.0, run=lambda function, *given: function(*given)):
     made = {name: value for name, value in made.items() if (name, query) != ("final", "filter")}
     got, seed = run(with_gradients, getattr(chain, query), made)
-    want, _ = with_gradients(getattr(chains, query), changed(made, torch.Tensor.double), seed)
+    want = chains.defined(query, made, seed)
     error = (1e-12 if seed.dtype == torch.float64 else 5e-6) * (2 + scale)
     for name, value in got.items():
         size = want[name].nan_to_num(neginf=0).abs().max().item() if name != "total" and value.numel() else 1

@@ -154,6 +154,25 @@ def test_many_graphs():
     check_paths(a, "min_plus")
 
 
+@pytest.mark.parametrize("shape", [(3, 50), (1, 100), (5, 300)], ids=str)
+def test_a_log_sum_near_divergence(shape):
+    edges = torch.randn(*shape, shape[1]).log_softmax(-1) - 1e-3
+    want = torch.linalg.inv(torch.eye(shape[1]).double() - edges.double().exp()).log()
+    torch.testing.assert_close(closure(edges, "log").double(), want, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("others", [INF, 1.0])
+def test_predecessors_on_a_shuffled_line_of_length_0(others):
+    line = torch.randperm(300)
+    a = torch.full((300, 300), others)
+    a[line[1:], line[:-1]] = a[line[:-1], line[1:]] = 0
+    lengths, before = closure(a, "min_plus", return_predecessors=True)
+    places = torch.arange(300)
+    towards = line[(places + (places[:, None] - places).sign()).clamp(0, 299)].fill_diagonal_(-1)
+    assert not lengths.any()
+    assert torch.equal(before[line][:, line], towards)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 1500), (300, 90)], ids=str)
 @pytest.mark.parametrize("semiring", ["min_plus", "log"])

@@ -5,9 +5,10 @@ import sys
 from importlib.metadata import PackageNotFoundError, version
 
 import pytest
+import torch
 
 import sparring
-from sparring._cli import main
+from sparring._cli import describe_build, main
 from sparring._matmul import bench as semiring
 
 
@@ -26,6 +27,13 @@ def test_the_two_versions_agree():
         assert version("sparring") == sparring.__version__
     except PackageNotFoundError:
         pytest.skip("not installed by pip")
+
+
+def test_cuda_is_available_only_if_a_kernel_can_run(monkeypatch):
+    can_run = sparring.cuda_is_available()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert sparring.cuda_is_available() == can_run
+    assert describe_build()["CUDA path"].startswith("none: ") != can_run
 
 
 def test_an_unknown_instruction_set_is_named():

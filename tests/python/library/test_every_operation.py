@@ -37,7 +37,7 @@ def test_against_the_definitions(device, name, sizes, dtype, data):
             tensor.view(-1)[torch.randint(tensor.numel(), ())] = value
         inputs.append(relaid(tensor, data.draw(layouts)))
     got, want = operation.ours(*inputs), operation.definition(*(tensor.double() for tensor in inputs))
-    assert got.dtype == (torch.promote_types(dtype, torch.float32) if operation.is_loss else dtype)
+    assert got.dtype == (torch.promote_types(dtype, torch.float32) if operation.is_total else dtype)
     if name == "multiplied" and dtype.itemsize == 2:  # the masked weight may or may not be rounded
         torch.testing.assert_close(got.double(), want, rtol=0.02, atol=0.03, equal_nan=True)
     elif name == "experts" and dtype.itemsize == 2:  # each of its stages is rounded
@@ -198,8 +198,8 @@ for call in calls:
     want = call(3)
     try:
         call(2**20)
-    except RuntimeError as error:
-        assert "out of memory" in str(error), error
+    except torch.OutOfMemoryError as error:
+        assert " out of memory." in str(error), error
         assert torch.equal(call(3), want)
         print("recovered")
 """

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import sys, torch, sparring
 from sparring import chain, matmul
@@ -36,5 +38,6 @@ def test_each_call_names_its_kernel_and_its_slow_share(device):
     assert [float(call[2]) for call in calls] == [0, 25, 0, 0, 0, 0]
 
 
+@pytest.mark.glue
 def test_zero_turns_it_off():
     assert lines_of("cpu", "0") == []

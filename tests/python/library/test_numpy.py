@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from sparring import chain, matmul
+from sparring import Banded, chain, matmul
 from sparring._operator.arrays import view_as_tensor
 
 pytestmark = [pytest.mark.glue, pytest.mark.filterwarnings("error")]
@@ -68,6 +68,23 @@ def test_chains(form, function):
 def test_what_pytorch_can_view_is_not_copied(form):
     array = form(*arrays((3, 4)))
     assert view_as_tensor("a", array).data_ptr() == array.ctypes.data
+
+
+def test_a_band_of_arrays_gives_arrays():
+    dense, emissions = arrays((5, 5), (2, 4, 5))
+
+    def results(dense, emissions):
+        band = Banded.from_dense(dense, 1, 2)
+        square, indices = matmul(band, Banded(band.data, 1, 2), "max_plus", return_indices=True)
+        own = band.data, band.mT.data, band.to_dense(-np.inf), square.data, indices.data
+        return *own, matmul(dense, band, "log"), chain.log_partition(emissions, band, lengths=[4, 2])
+
+    wanted = results(torch.from_numpy(dense), torch.from_numpy(emissions))
+    for got, want in zip(results(read_only(dense), emissions), wanted, strict=True):
+        assert type(got) is np.ndarray
+        np.testing.assert_array_equal(got, want.numpy())
+    with pytest.raises(TypeError, match="b: expected a NumPy array"):
+        matmul(dense, Banded(torch.zeros(5, 1), 0, 0), "log")
 
 
 def test_vectors_and_empty_arrays():

@@ -8,6 +8,7 @@ from torch.autograd import grad
 
 import reference
 from reference import INF, NAN, assert_exact, assert_gradient, assert_same, operands, relaid
+from remembered import remembered
 from sparring import matmul
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -35,14 +36,23 @@ def gradients(a, b, seed, function=matmul):
     return grad(function(a, b, "log"), (a, b), seed)
 
 
-def check_gradients(a, b, seed, slack=1, function=matmul):
+@remembered
+def defined_gradients(a, b, seed):
+    """For each operand, its gradient and the summed sizes of the contributions."""
     scores = reference.terms(a, b, "log")
-    weights = scores.softmax(-2).masked_fill_(scores.amax(-2, keepdim=True).isinf(), 0)
-    shares = weights * seed.double().unsqueeze(-2)
+    shares = scores.softmax(-2).masked_fill_(scores.amax(-2, keepdim=True).isinf(), 0).mul_(seed.double().unsqueeze(-2))
+    wanted = shares.sum(-1), shares.sum(-3)
+    return wanted, (shares.abs_().sum(-1), shares.sum(-3))
+
+
+def check_gradients(a, b, seed, slack=1, function=matmul):
     # A weight below 2^-36 may count as 0.
-    sizes = slack * shares.abs() + seed.abs().unsqueeze(-2) * 2.0**-36 / 2e-4
-    for got, axis in zip(gradients(a, b, seed, function), (-1, -3), strict=True):
-        assert_gradient(got, shares.sum(axis), sizes.sum(axis))
+    dropped = seed.double().abs() * 2.0**-36 / 2e-4
+    floors = dropped.sum(-1, keepdim=True), dropped.sum(-2, keepdim=True)
+    for got, want, size, floor in zip(
+        gradients(a, b, seed, function), *defined_gradients(a, b, seed), floors, strict=True
+    ):
+        assert_gradient(got, want, slack * size + floor)
 
 
 def seed_for(a, b):

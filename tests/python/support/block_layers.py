@@ -3,6 +3,7 @@
 import torch
 
 from reference import ACTIVATIONS
+from remembered import remembered
 from sparring import block_sparse_linear
 
 # examples, then (blocks, size, slots) for the input and the output. No slots means no index.
@@ -83,13 +84,20 @@ def with_gradients(function, given, activation, seed=None):
     return {"out": out.detach(), **dict(zip(floats, gradients, strict=True))}, seed
 
 
+@remembered
+def _defined(given, activation, seed):
+    """The results, and the summed sizes of their terms."""
+    wide = {name: value.double() if name in FLOAT_NAMES else value for name, value in given.items()}
+    magnitudes = {name: value.abs() if name in FLOAT_NAMES else value for name, value in wide.items()}
+    return with_gradients(definition, wide, activation, seed)[0], with_gradients(
+        definition, magnitudes, None, seed.abs()
+    )[0]
+
+
 def assert_matches(given, activation=None):
     """The result is rounded once. A gradient's terms may each be rounded twice: the slope, and the scaled operand."""
     got, seed = with_gradients(block_sparse_linear, given, activation)
-    wide = {name: value.double() if name in FLOAT_NAMES else value for name, value in given.items()}
-    want, _ = with_gradients(definition, wide, activation, seed)
-    magnitudes = {name: value.abs() if name in FLOAT_NAMES else value for name, value in wide.items()}
-    sizes, _ = with_gradients(definition, magnitudes, None, seed.abs())
+    want, sizes = _defined(given, activation, seed)
     info = torch.finfo(seed.dtype)
     drift = 4e-15 if seed.dtype == torch.float64 else 2e-6
     for name, value in got.items():

@@ -1,8 +1,11 @@
 """Chains by their definition, and the shapes that reach each kernel."""
 
+from functools import wraps
+
 import torch
 
 from reference import INF, log_sum
+from remembered import remembered
 from sparring import Banded
 
 # sequences, steps, states, the transitions' leading axes (None for none), and a band
@@ -83,6 +86,7 @@ def _long_ones_on_the_cpu(definition):
             return Banded(value.data.cpu(), value.lower, value.upper)
         return None if value is None else value.cpu()
 
+    @wraps(definition)
     def run(emissions, transitions, **others):
         if emissions.is_cpu or emissions.shape[1] < 200:
             return definition(emissions, transitions, **others)
@@ -157,6 +161,7 @@ def filter(emissions, transitions, *, initial=None, mask=None):
     return torch.where(is_possible, forward - log_sum(forward, 2)[..., None].nan_to_num(neginf=0), -INF)
 
 
+@remembered
 @_long_ones_on_the_cpu
 def viterbi(emissions, transitions, *, initial=None, final=None, mask=None):
     last, started, history = _walk(torch.amax, emissions, transitions, initial, final, mask)
@@ -178,3 +183,9 @@ def with_gradients(function, made, seed=None):
     seed = torch.rand_like(total) + 0.5 if seed is None else seed.to(total.dtype)
     gradients = torch.autograd.grad(total, [stored(made[name]) for name in names], seed, materialize_grads=True)
     return {"total": total.detach(), **dict(zip(names, gradients, strict=True))}, seed
+
+
+@remembered
+def defined(query, made, seed):
+    """`with_gradients` of the definition of this name, in float64."""
+    return with_gradients(globals()[query], changed(made, torch.Tensor.double), seed)[0]

@@ -3,6 +3,7 @@
 import torch
 
 from reference import EMPTY, INF, log_sum, times
+from remembered import remembered
 
 CLOSURES = ["min_plus", "max_plus", "max_min", "log"]
 # batch, nodes. Named for how they run: many to a block, one to a block, and by blocks of nodes.
@@ -19,6 +20,7 @@ def graph(semiring, batch, nodes, share=0.1, dtype=torch.float32):
     return scores.masked_fill(absent, EMPTY[semiring]).to(dtype)
 
 
+@remembered
 def closure(a, semiring):
     """Floyd-Warshall in float64, differentiable."""
     walks, is_loop = a.double(), torch.eye(a.shape[-1], dtype=torch.bool)

@@ -35,7 +35,7 @@ class Operation(NamedTuple):
     inputs: list  # float tensors
     specials: dict  # the special values that each input may hold, where the result is defined
     is_linear: bool = False
-    is_loss: bool = False  # its result is float32 for half types
+    is_total: bool = False  # its result is float32 for half types
 
 
 ALL = (reference.INF, -reference.INF, reference.NAN, 0.0)
@@ -100,10 +100,12 @@ def _chain(name, sequences, steps, states, dtype):
         "viterbi": (lambda *a, **k: chain.viterbi(*a, **k)[0], lambda *a, **k: chains.viterbi(*a, **k)[0]),
     }[name]
     inputs = [torch.randn(sequences, steps, states).to(dtype), torch.randn(states, states).to(dtype)]
-    # Whether +inf beside -inf makes a sum NaN depends on the direction of its walk. test_chains.py has +inf alone.
-    sums = [value for value in ALL if value != torch.inf]
-    specials = {0: {"log_partition": sums, "marginals": ALL[1:2], "viterbi": ALL}[name], 1: ALL[1:2]}
-    return Operation(partial(ours, mask=mask), partial(definition, mask=mask), inputs, specials)
+    # The definitions follow IEEE arithmetic, and so do not always make NaN of +inf. test_extremes.py has that.
+    totals = [value for value in ALL if value != torch.inf]
+    specials = {0: ALL[1:2] if name == "marginals" else totals, 1: ALL[1:2]}
+    return Operation(
+        partial(ours, mask=mask), partial(definition, mask=mask), inputs, specials, is_total=name != "marginals"
+    )
 
 
 def _closure(semiring, batch, nodes, _, dtype):
@@ -138,7 +140,7 @@ def _alignment(name, items, rows, columns, dtype):
     def of_each(x):
         return torch.stack([definition(*item) for item in zip(x.cpu(), labels, strict=True)]).to(x.device)
 
-    return Operation(ours, of_each, [torch.randn(items, rows, columns).to(dtype)], {}, is_loss=name != "grid")
+    return Operation(ours, of_each, [torch.randn(items, rows, columns).to(dtype)], {}, is_total=True)
 
 
 def _structure(name, items, length, labels, dtype):
@@ -151,7 +153,9 @@ def _structure(name, items, length, labels, dtype):
     def of_each(first, *rest):
         return torch.stack([getattr(structures, name)(torch.logsumexp, own, *rest) for own in first])
 
-    return Operation(module.log_partition, of_each, [torch.randn(shape).to(dtype) for shape in shapes], {})
+    return Operation(
+        module.log_partition, of_each, [torch.randn(shape).to(dtype) for shape in shapes], {}, is_total=True
+    )
 
 
 def _experts(tokens, hidden, inner, dtype):

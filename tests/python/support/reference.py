@@ -5,6 +5,8 @@ import math
 
 import torch
 
+from remembered import remembered
+
 INF = math.inf
 NAN = math.nan
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -78,11 +80,13 @@ def select(all_terms, semiring, dtype):
     return best, torch.where(best.isnan() | (best == EMPTY[semiring]), -1, first)
 
 
+@remembered
 def selection(a, b, semiring):
     """The terms are formed in the type that the product computes in, so the result is exact."""
     return select(terms(a, b, semiring, torch.promote_types(a.dtype, torch.float32)), semiring, a.dtype)
 
 
+@remembered
 def product(a, b, semiring):
     all_terms = terms(a, b, semiring)
     if semiring == "real":

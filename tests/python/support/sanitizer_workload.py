@@ -1,8 +1,9 @@
-"""Runs every CUDA kernel once, without the references, for compute-sanitizer: see docs/architecture.md.
+"""Runs every CUDA kernel once, without the references, for compute-sanitizer: see CONTRIBUTING.md.
 
 Arguments name the shapes to run; the default is all.
 """
 
+import itertools
 import sys
 from functools import partial
 
@@ -17,6 +18,7 @@ from layers import KINDS, TILE_SHAPES, Layer
 from reference import BAND_CASES, INF, KERNEL_SHAPES, band_operands, operands, random_2_4, relaid
 from sparring import (
     Banded,
+    Bitmap,
     Sparse24,
     align,
     arcs,
@@ -24,6 +26,7 @@ from sparring import (
     chain,
     closure,
     experts,
+    mask_2_4,
     matmul,
     nn,
     segments,
@@ -71,6 +74,18 @@ def run_linear(tokens, rows, columns):
     packed, x = Sparse24.from_dense(random_2_4(rows, columns).to(torch.int8)), x.detach().to(torch.int8)
     sparse_linear(x, packed)
     sparse_linear(x, packed, x_scale=torch.rand(tokens), weight_scale=torch.rand(rows), out_dtype=torch.float16)
+
+
+def run_damaged_patterns():
+    for kind, dtype, share in itertools.product([Sparse24, Bitmap], [torch.float32, torch.float16], [0.002, 0.1, 1]):
+        weight = torch.randn(200, 300, dtype=dtype)
+        packed = kind.from_dense(weight, mask_2_4(weight))
+        is_damaged = torch.rand(packed._pattern.shape) < share
+        packed._pattern[is_damaged] = torch.randint_like(packed._pattern, 256)[is_damaged]
+        nn.SparseLinear(packed).state_dict()
+        for tokens in (1, 40, 300, 3000):
+            x = torch.randn(tokens, 300, dtype=dtype, requires_grad=True)
+            grad(sparse_linear(x, packed).sum(), x)
 
 
 def run_gated(shape):
@@ -148,6 +163,21 @@ def run_structures():
             grad(sum(totals, module.viterbi(*own, lengths=lengths)[0]).sum(), own)
 
 
+def run_second_walks():
+    """Totals near 0 put long items in doubt, and a row of padding a grid."""
+    for states, steps in [(3, 4100), (40, 600), (200, 400), (530, 400)]:
+        emissions, transitions = torch.zeros(1, steps, states), torch.randn(states, states).log_softmax(1)
+        chain.log_partition(emissions, transitions)
+    emissions = torch.full((2, 1500, 3), -1e9)
+    emissions[..., 0] = 0
+    chain.entropy(emissions, torch.zeros(3, 3))
+    segments.log_partition(emissions, torch.zeros(3, 3), torch.zeros(1, 3))
+    scores = torch.randn(2, 70, 45)
+    scores[0, 3] = -1e9
+    align.marginals(scores), align.viterbi(scores)
+    align.ctc_loss(scores.transpose(0, 1), torch.randint(1, 44, (2, 9)), [70, 50], [9, 3])
+
+
 def run_experts():
     for shape in expert_layers.EXPERT_SHAPES.values():
         for dtype, gate, is_float8 in [
@@ -168,6 +198,8 @@ WHOLE = {
     "second_tier": run_second_tier,
     "alignments": run_alignments,
     "structures": run_structures,
+    "damaged_patterns": run_damaged_patterns,
+    "second_walks": run_second_walks,
     "experts": run_experts,
 }
 
