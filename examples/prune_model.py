@@ -2,9 +2,9 @@
 
     python examples/prune_model.py distilbert/distilgpt2 --pattern 2:4 --text my_text.txt
 
-Pruning by magnitude, with no retraining, costs a lot of quality: the perplexities show how much. `--method activations`
-shows how a better method comes in, as `scores=`. It scores a weight by its size times its input's
-(Wanda: Sun et al., 2023).
+By default it calibrates on a part of the text (SparseGPT), and measures on the rest. `--method magnitude` shows what
+that saves. `--method activations` shows how another ranking comes in, as `scores=`. It scores a weight by its size
+times its input's (Wanda: Sun et al., 2023).
 """
 
 import argparse
@@ -88,9 +88,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--pattern", type=pattern_of, default="2:4", help="2:4, or a share of zeros such as 0.6")
-    parser.add_argument("--method", choices=["magnitude", "activations"], default="magnitude")
+    parser.add_argument("--method", choices=["calibration", "magnitude", "activations"], default="calibration")
     parser.add_argument("--text", type=Path, help="a text file to measure on (default: Python's own help texts)")
-    parser.add_argument("--tokens", type=int, default=4096, help="the most tokens of it to use")
+    parser.add_argument("--tokens", type=int, default=10_240, help="the most tokens of it to use")
     parser.add_argument("--out", type=Path, help="a new or empty folder to keep the compressed model in")
     parser.add_argument("--device", type=torch.device, default="cuda" if sparring.cuda_is_available() else "cpu")
     return parser.parse_args()
@@ -116,8 +116,8 @@ def run(options: argparse.Namespace, folder: Path) -> None:
         options, text, tokenizer, min(WINDOW, getattr(model.config, "max_position_embeddings", WINDOW))
     )
     # A method that looks at text must not see the text that it is judged on.
-    held_back = max(len(windows) // 4, 1)
-    calibration, windows = windows[-held_back:], windows[:-held_back]
+    measured = max(len(windows) // 5, 1)
+    calibration, windows = windows[measured:], windows[:measured]
     prompt = windows[0][:, :PROMPT_TOKENS]
 
     table, texts = Table("", "MB", "tokens/s", "perplexity", box=None), {"prompt": prompt[0]}
@@ -127,17 +127,16 @@ def run(options: argparse.Namespace, folder: Path) -> None:
         table.add_row(name, f"{megabytes(subject):,.1f}", f"{rate:,.1f}", f"{perplexity(subject, windows):,.1f}")
 
     measure("dense", model)
-    if options.method == "magnitude":
-        sparring.prune(model, options.pattern)
-    else:
+    if options.method == "activations":
         prune_by_activations(model, options.pattern, calibration)
+    else:
+        sparring.prune(model, options.pattern, calibration=calibration if options.method == "calibration" else None)
     masked_logits = model(windows[0]).logits.float()
     print(sparring.compress(model))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
     del model
-    sparring.integrations.register_transformers()
     reloaded: Any = AutoModelForCausalLM.from_pretrained(folder)
     reloaded.to(options.device)
     measure("compressed", reloaded)

@@ -37,3 +37,5 @@ __all__ = [
     "sparse_linear",
 ]
 __version__: str = _native.describe("version")
+
+integrations._adapt_after_imports()

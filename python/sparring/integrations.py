@@ -1,25 +1,64 @@
-"""Sparring inside other libraries, which are optional dependencies."""
+"""Sparring inside transformers and peft, which are optional. Each is adapted once both it and Sparring are imported."""
 
+import logging
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
+
+from wrapt import register_post_import_hook
 
 __all__ = ["register_transformers"]
 
+_MODELS = "transformers.modeling_utils"
+# A library's module, and the one of `_integrations` that is installed in it.
+_ADAPTATIONS = (
+    (_MODELS, "initialising"),
+    (_MODELS, "saving"),
+    (_MODELS, "loading"),
+    ("transformers.trainer", "resuming"),
+    ("transformers.integrations.moe", "experts"),
+    ("transformers.integrations.finegrained_fp8", "experts"),
+    ("peft", "lora"),
+    ("peft", "pruned_bases"),
+    (_MODELS, "pruned_bases"),
+)
+
 
 def register_transformers() -> None:
-    """Adds Sparring to transformers 5, and to peft if that is installed. Calling it again does nothing.
+    """Imports transformers, and peft if it is installed, and raises if Sparring does not fit their versions.
 
-    - `from_pretrained` restores pruned and compressed layers, and initialises a new `CRF` head.
-    - `experts_implementation="sparring"` works.
-    - LoRA goes on pruned and compressed layers.
+    `import sparring` adapts both libraries by itself, but only logs such a misfit.
     """
-    try:
-        from sparring._integrations import experts, loading, saving
-    except ImportError as error:
-        raise ImportError("register_transformers: needs transformers 5: pip install 'transformers>=5'") from error
-    experts.install()
-    loading.install()
-    saving.install()
-    if find_spec("peft") is not None:
-        from sparring._integrations import lora
+    if find_spec("transformers") is None:
+        raise ImportError("register_transformers: needs transformers 5: pip install 'transformers>=5'")
+    for library, adaptation in _ADAPTATIONS:
+        if library != "transformers.trainer" and find_spec(library.partition(".")[0]) is not None:
+            try:
+                _install(adaptation, import_module(library))
+            except Exception as error:
+                raise ImportError(_describe_misfit(adaptation, library, error)) from error
 
-        lora.install()
+
+def _install(adaptation: str, library: ModuleType) -> None:
+    import_module(f"sparring._integrations.{adaptation}").install(library)
+
+
+def _describe_misfit(adaptation: str, library: str, error: Exception) -> str:
+    return (
+        f"Sparring does not fit this version of {library}, so its support for {adaptation.replace('_', ' ')} is off "
+        f"({error!r}). Install transformers 5 and a recent peft, or upgrade Sparring."
+    )
+
+
+def _install_or_log(adaptation: str, library: ModuleType) -> None:
+    """An exception here would break the library's own import."""
+    try:
+        _install(adaptation, library)
+    except Exception as error:
+        logging.getLogger("sparring").warning(_describe_misfit(adaptation, library.__name__, error))
+
+
+def _adapt_after_imports() -> None:
+    for library, adaptation in _ADAPTATIONS:
+        register_post_import_hook(partial(_install_or_log, adaptation), library)

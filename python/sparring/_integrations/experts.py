@@ -1,23 +1,45 @@
 """transformers' expert layers as `sparring.experts`, or where their formula is another as two block-sparse layers."""
 
 from functools import cache
+from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations import finegrained_fp8, moe
 
 from sparring._blocks.experts import FLOAT8, SCALE_BLOCK, experts
 from sparring._blocks.functions import block_sparse_linear
 from sparring._integrations.formulas import formula_of
 
 
+def install(library: Any) -> None:
+    _watch_new_layers()
+    # The first releases of transformers 5 have no table for float8.
+    for name in ("ALL_EXPERTS_FUNCTIONS", "ALL_FP8_EXPERTS_FUNCTIONS"):
+        if hasattr(library, name):
+            getattr(library, name).register("sparring", run_experts)
+
+
 @cache
-def install() -> None:
+def _watch_new_layers() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_find_formula_early)
-    moe.ALL_EXPERTS_FUNCTIONS.register("sparring", run_experts)
-    if hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"):  # the first releases of transformers 5 lack it
-        finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register("sparring", run_experts)
+
+
+def note_how_scales_came(model: Any) -> None:
+    """After a load. Gate and up were quantised as one matrix unless the load joined them."""
+    conversions = getattr(model, "_weight_conversions", None) or []
+    is_joined = any(len(own.source_patterns) > 1 and "gate_up_proj" in str(own.target_patterns) for own in conversions)
+    for layer in model.modules():
+        if "gate_up_proj_scale_inv" in layer._parameters:
+            layer._sparring_has_joint_scales = not is_joined
+
+
+def _has_scales_for_each_half(layer: Any, rows: int, count: int) -> bool:
+    """At some widths, such as 96, both ways of quantising give the same number of scales."""
+    if not layer.block_size or rows // 2 % layer.block_size[0] == 0:
+        return False
+    apart, joint = 2 * ceil(rows / 2 / layer.block_size[0]), ceil(rows / layer.block_size[0])
+    return count == apart and (count != joint or not getattr(layer, "_sparring_has_joint_scales", False))
 
 
 def _find_formula_early(_parent: Any, _name: str, layer: Any) -> None:
@@ -37,15 +59,28 @@ def _projection(layer: Any, name: str, dtype: torch.dtype, takes_float8: bool) -
         raise TypeError(f"{name}: expected float8_e4m3fn or a wider float for 'sparring' experts, got {weight.dtype}")
     scales, sizes = getattr(layer, f"{name}_scale_inv").detach(), weight.shape[1:]
     scales = scales if scales.dtype in (torch.float32, torch.bfloat16) else scales.float()
-    blocks = [
-        block if (size + block - 1) // block == count else (size + count - 1) // count
-        for size, block, count in zip(sizes, layer.block_size or sizes, scales.shape[1:], strict=True)
-    ]
+    if name == "gate_up_proj" and _has_scales_for_each_half(layer, sizes[0], scales.shape[1]):
+        halves = zip(weight.chunk(2, 1), scales.chunk(2, 1), strict=True)
+        return torch.cat([_widened(*half, layer.block_size, dtype) for half in halves], 1), bias, None
+    blocks = _blocks_of(weight, scales, layer.block_size)
     if takes_float8 and all(
         block % SCALE_BLOCK == 0 or block >= size for block, size in zip(blocks, sizes, strict=True)
     ):
         return weight, bias, _for_each(SCALE_BLOCK, scales, blocks, sizes)
-    return (weight.detach().float() * _for_each(1, scales, blocks, sizes)).to(dtype), bias, None
+    return _widened(weight, scales, layer.block_size, dtype), bias, None
+
+
+def _blocks_of(weight: Tensor, scales: Tensor, declared: Any) -> list[int]:
+    """The rows and the columns that one scale serves."""
+    return [
+        block if (size + block - 1) // block == count else (size + count - 1) // count
+        for size, block, count in zip(weight.shape[1:], declared or weight.shape[1:], scales.shape[1:], strict=True)
+    ]
+
+
+def _widened(weight: Tensor, scales: Tensor, declared: Any, dtype: torch.dtype) -> Tensor:
+    each = _for_each(1, scales, _blocks_of(weight, scales, declared), weight.shape[1:])
+    return (weight.detach().float() * each).to(dtype)
 
 
 def _for_each(step: int, scales: Tensor, blocks: list[int], sizes: torch.Size) -> Tensor:
@@ -57,6 +92,14 @@ def _for_each(step: int, scales: Tensor, blocks: list[int], sizes: torch.Size) -
 
 
 def run_experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if (
+        self.down_proj.dtype.itemsize > 1
+        and self.down_proj.dtype != hidden_states.dtype
+        and not torch.is_autocast_enabled(hidden_states.device.type)
+    ):
+        return run_experts(self, hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights).to(
+            hidden_states.dtype
+        )
     has_gate, has_norm = getattr(self, "has_gate", True), getattr(self, "has_post_expert_norm", False)
     formula = None if has_norm else formula_of(self)
     (up, up_bias, up_scale), (down, down_bias, down_scale) = (

@@ -1,52 +1,91 @@
-"""Makes `from_pretrained` restore sparse layers, as a quantization method, and initialise Sparring's new modules."""
+"""Makes `from_pretrained` restore sparse layers, as a quantization method.
 
+The config usually names the method. Where it does not, as in a part of a model, the keys that a plain load leaves over
+show that the method is needed, and the load starts again with it.
+"""
+
+import gc
+import inspect
+import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.core_model_loading import Transpose, WeightConverter
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from sparring._integrations import wrap_once
+from sparring._integrations.awaiting import AwaitingMask, AwaitingWeight
+from sparring._integrations.experts import note_how_scales_came
+from sparring._integrations.saved_layers import Shapes, is_sparse, saved_modules
 from sparring._integrations.saving import METHOD, VERSION
-from sparring._linear.modules import TRANSPOSED_KEY
-from sparring._linear.packed import STORED_KEYS, Sparse24, restore
+from sparring._linear.masked_state import TRANSPOSED_KEY
+from sparring._linear.packed import STORED_KEYS
 from sparring._models import layers
 from sparring._operator.activations import activation_number
 from sparring._operator.checks import check_shape, stored_axes
-from sparring.nn import CRF, BlockSparseLinear, MaskedLinear, SparseLinear
 
-Shapes = dict[str, list[int]]  # of one layer's tensors in the files, by the last part of their keys
 _MASKED_KEYS = ("weight", "mask")
+# The keywords of the `from_pretrained` that is running.
+_OPTIONS: ContextVar[Mapping[str, Any] | None] = ContextVar("options", default=None)
 
 
-def install() -> None:
+class _NeedsMethod(Exception):
+    pass
+
+
+def install(modeling: Any) -> None:
     """Importing this module has registered the method."""
-    wrap_once(PreTrainedModel, "_initialize_missing_keys", _initialize_missing_keys)
+    wrap_once(modeling.PreTrainedModel, "from_pretrained", _from_pretrained)
+    is_5_0 = hasattr(modeling.PreTrainedModel, "_finalize_load_state_dict")
+    wrap_once(modeling.PreTrainedModel, "_finalize_load_state_dict" if is_5_0 else "_finalize_model_loading", _finalize)
 
 
-def _initialize_missing_keys(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Comes before the model's own `_init_weights`, which then has the last word."""
+def _from_pretrained(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    token = _OPTIONS.set(options)
+    try:
+        try:
+            return original(*args, **options)
+        except _NeedsMethod:
+            pass
+        gc.collect()  # the first model
+        return original(*args, **{**options, "quantization_config": SparringConfig()})
+    finally:
+        _OPTIONS.reset(token)
 
-    def is_loaded(tensor: torch.Tensor) -> bool:
-        return getattr(tensor, "_is_hf_initialized", False)
 
-    for module in model.modules():
-        if isinstance(module, (CRF, BlockSparseLinear, MaskedLinear)):
-            bound = module._initial_bound()
-            for parameter in module.parameters(recurse=False):
-                if not is_loaded(parameter):
-                    nn.init.uniform_(parameter, -bound, bound)
-        if isinstance(module, MaskedLinear) and not is_loaded(module.mask):
-            module.mask.fill_(True)
-    return original(model, *args, **kwargs)
+def _finalize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    model, settings, found, *_ = inspect.signature(original).bind(*args, **kwargs).args
+    left_over = [key for key in found.unexpected_keys if _shows_a_sparse_layer(model, key, found.unexpected_keys)]
+    if left_over and _OPTIONS.get() is not None and not isinstance(settings.hf_quantizer, SparringQuantizer):
+        if settings.hf_quantizer is None:
+            raise _NeedsMethod
+        if not settings.hf_quantizer.pre_quantized and left_over[0].endswith(".compressed"):
+            raise ValueError(f"quantization_config: expected a dense checkpoint, got one with {left_over[0]}")
+    note_how_scales_came(model)
+    return original(*args, **kwargs)
+
+
+def _shows_a_sparse_layer(model: nn.Module, key: str, unexpected: Any) -> bool:
+    module, _, name = key.rpartition(".")
+    if name == "compressed":
+        return f"{module}.bitmask" in unexpected
+    return name == "mask" and isinstance(_module_of(model, module), layers.linear_classes())
+
+
+def _module_of(model: nn.Module, name: str) -> nn.Module | None:
+    """A base model may be loaded from the save of one with a head, and the other way round."""
+    prefix = f"{model.base_model_prefix}."
+    modules = dict(model.named_modules(remove_duplicate=False))
+    return next(
+        (modules[guess] for guess in (name, name.removeprefix(prefix), prefix + name) if guess in modules), None
+    )
 
 
 @register_quantization_config(METHOD)
@@ -59,59 +98,29 @@ class SparringConfig(QuantizationConfigMixin):
         self.quant_method, self.version, self.activations = METHOD, version, activations or {}  # type: ignore[assignment]
 
 
-class _AwaitingWeight(SparseLinear):
-    """Has the stored tensors as plain buffers, for transformers to place and fill.
-
-    It becomes a `SparseLinear` in place, and so keeps the hooks that a device map has given it by then.
-    """
-
-    _save_to_state_dict = nn.Module._save_to_state_dict
-
-    @classmethod
-    def in_place_of(cls, layer: Any, shapes: Shapes) -> Any:
-        like = layers.held_weight(layer)
-        nothing = Sparse24._of(
-            like.detach().new_empty(0), like.new_empty(0, dtype=torch.uint8), *layers.shape_of(layer)
-        )
-        awaiting = layers.as_sparse(layer, nothing, layer.bias)
-        awaiting.__class__ = cls
-        # The files have this too, and a model's `_init_weights` may ask for it.
-        awaiting.weight = nn.Parameter(like.new_empty(0))
-        for name, dtype in zip(STORED_KEYS, (torch.int64, like.dtype, torch.uint8, torch.int64), strict=True):
-            if name in shapes:
-                awaiting.register_buffer(name, like.new_empty(shapes[name], dtype=dtype))
-        return awaiting
-
-    def finish(self, prefix: str) -> None:
-        stored: Any = {prefix + name: self._buffers.pop(name) for name in STORED_KEYS if name in self._buffers}
-        if any(tensor.is_meta for tensor in stored.values()):
-            raise ValueError(f"offload_buffers: expected False, because {prefix}compressed must stay in memory")
-        del self.weight
-        self.__class__ = SparseLinear  # type: ignore[assignment]
-        self._hold(restore(stored, prefix, (self.out_features, self.in_features), None, None))
-
-
 @register_quantizer(METHOD)
 class SparringQuantizer(HfQuantizer):
-    requires_calibration = True  # it loads sparse models, and does not make them
     quantization_config: SparringConfig
 
+    def __init__(self, quantization_config: SparringConfig, **options: Any) -> None:
+        # It loads sparse models, and does not make them.
+        super().__init__(quantization_config, **{**options, "pre_quantized": True})
+
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_others: Any) -> None:
+        options, files = _OPTIONS.get() or {}, checkpoint_files or []
+        activations = self.quantization_config.activations or _activations_beside(files)
+        names = _OwnNames(model, options.get("key_mapping"))
         self._transposed: list[str] = []
-        modules = dict(model.named_modules(remove_duplicate=False))
-        swapped = set()
-        for saved_name, shapes in _sparse_layers_in(checkpoint_files or []).items():
-            name = _own_name(saved_name, model.base_model_prefix, modules)
-            layer = modules.get(name)
+        for saved_name, shapes in saved_modules(files, options.get("state_dict")).items():
+            name = names.of_layer(saved_name, shapes) if is_sparse(shapes) else None
             # transformers reports a layer that this model lacks or has in another size, as it does a dense one.
-            if not isinstance(layer, layers.linear_classes()) or not _fits(layer, shapes):
+            if name is None or not _fits(layer := model.get_submodule(name), shapes):
                 continue
             if TRANSPOSED_KEY in shapes:
                 self._transposed.append(name)
-            if id(layer) not in swapped:
-                swapped.add(id(layer))
+            if not isinstance(layer, (AwaitingMask, AwaitingWeight)):
                 replacement = _awaiting(saved_name, layer, shapes)
-                replacement.activation = self.quantization_config.activations.get(saved_name)
+                replacement.activation = activations.get(saved_name, replacement.activation)
                 activation_number(replacement.activation)
                 layers.replace(model, name, replacement)
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
@@ -132,10 +141,8 @@ class SparringQuantizer(HfQuantizer):
             shape = self._shapes.get(key, tensor.shape)
             check_shape(key, tensor, (stored_axes(key, len(shape)), shape))
         for name, module in model.named_modules():
-            if isinstance(module, _AwaitingWeight):
+            if isinstance(module, (AwaitingMask, AwaitingWeight)):
                 module.finish(name + ".")
-            elif isinstance(module, MaskedLinear):
-                module.mask = module.mask.bool()
         return model
 
     def is_serializable(self) -> bool:
@@ -146,20 +153,44 @@ class SparringQuantizer(HfQuantizer):
         return True
 
 
-def _sparse_layers_in(files: Iterable[str]) -> dict[str, Shapes]:
-    found: dict[str, Shapes] = defaultdict(dict)
-    for file in files:
-        with safe_open(file, "pt") as tensors:
-            for key in tensors.keys():  # noqa: SIM118
-                layer, _, name = key.rpartition(".")
-                found[layer][name] = tensors.get_slice(key).get_shape()
-    return {layer: shapes for layer, shapes in found.items() if shapes.keys() & {"mask", *STORED_KEYS}}
+class _OwnNames:
+    """Renames keys as transformers will."""
+
+    def __init__(self, model: Any, key_mapping: Any) -> None:
+        changes = get_model_conversion_mapping(model, key_mapping)
+        self._renamings = [own for own in changes if isinstance(own, WeightRenaming)]
+        self._converters = [own for own in changes if isinstance(own, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        modules = model.named_modules(remove_duplicate=False)
+        linear = [name for name, module in modules if isinstance(module, layers.linear_classes())]
+        self._keys = {f"{name}.{key}": True for name in linear for key in (*_MASKED_KEYS, *STORED_KEYS)}
+
+    def _of_key(self, key: str) -> tuple[str, Any]:
+        """With the pattern of the conversion, if its tensor is joined, cut or permuted."""
+        renamed = rename_source_key(key, self._renamings, self._converters, self._prefix, self._keys)
+        return renamed if renamed[0] in self._keys or key not in self._keys else (key, None)
+
+    def of_layer(self, saved_name: str, shapes: Shapes) -> str | None:
+        """None if it is no linear layer of this model."""
+        found = {
+            key: self._of_key(f"{saved_name}.{key}") for key in ("weight", *shapes.keys() & {"mask", *STORED_KEYS})
+        }
+        known = [renamed for renamed, _ in found.values() if renamed in self._keys]
+        name = known[0].rpartition(".")[0] if known else None
+        if known and any(own != (f"{name}.{key}", None) for key, own in found.items()):
+            raise ValueError(
+                f"{saved_name}: expected a sparse layer whose tensors need no conversion, got one that transformers "
+                "joins, cuts or renames in part. Build the model, open the files with sparring.load_compressed, and "
+                "save it again"
+            )
+        return name
 
 
-def _own_name(saved_name: str, base_prefix: str, modules: dict[str, nn.Module]) -> str:
-    """A base model may be loaded from the save of one with a head, and the other way round."""
-    guesses = (saved_name, saved_name.removeprefix(base_prefix + "."), f"{base_prefix}.{saved_name}")
-    return next((guess for guess in guesses if guess in modules), saved_name)
+def _activations_beside(files: list[str]) -> dict[str, str]:
+    """For a load that was given another config."""
+    path = Path(files[0]).with_name("config.json") if files else None
+    scheme = json.loads(path.read_bytes()).get("quantization_config") if path and path.is_file() else None
+    return dict((scheme or {}).get("activations", {}))
 
 
 def _fits(layer: nn.Module, shapes: Shapes) -> bool:
@@ -172,8 +203,8 @@ def _fits(layer: nn.Module, shapes: Shapes) -> bool:
 def _awaiting(saved_name: str, layer: Any, shapes: Shapes) -> Any:
     needed = _MASKED_KEYS if "mask" in shapes else STORED_KEYS[:3]
     if missing := [f"{saved_name}.{name}" for name in needed if name not in shapes]:
-        raise ValueError(f"{', '.join(missing)}: expected as part of a sparse layer, got nothing in the files")
-    if "mask" not in shapes:
-        return _AwaitingWeight.in_place_of(layer, shapes)
-    weight = nn.Parameter(layers.held_weight(layer).new_empty(layers.shape_of(layer)))
-    return layers.as_masked(layer, weight, torch.empty_like(weight, dtype=torch.bool), layer.bias)
+        raise ValueError(
+            f"{', '.join(missing)}: expected as part of a sparse layer, got nothing in the files. If Sparring 0.1 "
+            "saved them under other names, sparring.load_compressed opens them"
+        )
+    return (AwaitingMask if "mask" in shapes else AwaitingWeight).in_place_of(layer, shapes)

@@ -17,19 +17,18 @@ from sparring._models.transposing import live_optimizers
 _OURS = (MaskedLinear, SparseLinear)
 # The others read or rewrite the base layer's weight, past its mask.
 _INITIALISATIONS = (True, False, "gaussian", "eva")
+# The variants that read or rewrite the weight's values, and those that only need it to exist.
+_NEED_A_DENSE_LAYER = ("use_dora", "kasa_config")
+_NEED_A_WEIGHT = ("velora_config", "use_bdlora")
 
 
-def install() -> None:
-    guard_merging()
+def install(_peft: Any) -> None:
+    # Where a layer has no `weight`, peft takes the device and the dtype from this.
+    SparseLinear.qweight = property(layers.held_weight)  # type: ignore[attr-defined]
+    wrap_once(lora_layers.Linear, "merge", _merge)
     wrap_once(lora_model, "dispatch_default", _dispatch)
     wrap_once(lora_model.LoraModel, "_create_and_replace", _check_config)
     wrap_once(tuners_utils, "_maybe_include_all_linear_layers", _include_all_linear_layers)
-
-
-def guard_merging() -> None:
-    wrap_once(lora_layers.Linear, "merge", _merge)
-    # Where a layer has no `weight`, peft takes the device and the dtype from this.
-    SparseLinear.qweight = property(layers.held_weight)  # type: ignore[attr-defined]
 
 
 def _base_of(target: Any) -> Any:
@@ -49,10 +48,13 @@ def _dispatch(original: Callable[..., Any], target: Any, adapter_name: str, *arg
 def _check_config(
     original: Callable[..., Any], tuner: Any, config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if isinstance(_base_of(target), _OURS) and (config.use_dora or config.init_lora_weights not in _INITIALISATIONS):
-        setting = "use_dora=True" if config.use_dora else f"init_lora_weights={config.init_lora_weights!r}"
+    variants = _NEED_A_DENSE_LAYER + (_NEED_A_WEIGHT if isinstance(_base_of(target), SparseLinear) else ())
+    settings = [name for name in variants if getattr(config, name, None)]
+    if config.init_lora_weights not in _INITIALISATIONS:
+        settings.append(f"init_lora_weights={config.init_lora_weights!r}")
+    if isinstance(_base_of(target), _OURS) and settings:
         raise ValueError(
-            f"LoraConfig: expected plain LoRA on a {type(_base_of(target)).__name__}, got {setting}, which needs a "
+            f"LoraConfig: expected plain LoRA on a {type(_base_of(target)).__name__}, got {settings[0]}, which needs a "
             "dense weight. Call sparring.decompress first"
         )
     return original(tuner, config, adapter_name, target, *args, **kwargs)

@@ -5,21 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from sparring._integrations import wrap_once
-from sparring._linear.modules import TRANSPOSED_KEY, MaskedLinear, SparseLinear
-from sparring._models.layers import was_transposed
+from sparring._linear.masked_state import put_as_stored
+from sparring._linear.modules import MaskedLinear, SparseLinear
 
 METHOD = "sparring"
 VERSION = 2
 
 
-def install() -> None:
+def install(modeling: Any) -> None:
     # A quantizer's own hook only serves the object that it is set on, and `prune` may be given any part of a model.
-    wrap_once(PreTrainedModel, "save_pretrained", _save_pretrained)
+    wrap_once(modeling.PreTrainedModel, "save_pretrained", _save_pretrained)
 
 
 def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,9 +33,10 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
         )
     call = inspect.signature(original).bind(model, *args, **kwargs)
     given = call.arguments.get("state_dict")
-    state = dict(model.state_dict() if given is None else given)
+    state = dict(model.state_dict(keep_vars=True) if given is None else given)
     for name, layer in layers.items():
-        _prepare_layer(state, name + ".", layer)
+        if isinstance(layer, MaskedLinear) and {f"{name}.weight", f"{name}.mask"} <= state.keys():
+            _store_masked(state, name + ".", layer)
     # The older layouts join and cut up tensors by their names, which would garble masks and packed weights.
     call.arguments.update(state_dict=state, save_original_format=False)
     scheme: dict[str, Any] = {"quant_method": METHOD, "version": VERSION}
@@ -47,26 +46,17 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
         return original(*call.args, **call.kwargs)
 
 
-def _prepare_layer(state: dict[str, Tensor], prefix: str, layer: nn.Module) -> None:
-    weight, mask, compressed = (state.get(prefix + name) for name in ("weight", "mask", "compressed"))
-    if compressed is not None:
-        state[prefix + "weight"] = compressed.new_empty(0)
-    if weight is None or mask is None:
-        return
-    if weight.is_meta and hasattr(layer, "_hf_hook"):
+def _store_masked(state: dict[str, Tensor], prefix: str, layer: MaskedLinear) -> None:
+    """A dense model loads these files, so weights are zeroed under `dense_grad` too."""
+    if state[prefix + "weight"].is_meta and hasattr(layer, "_hf_hook"):
         from accelerate.utils import align_module_device
 
         with align_module_device(layer, "cpu"):
-            weight, mask = layer.get_parameter("weight").detach(), layer.get_buffer("mask")
-    # accelerate offloads parameters, and leaves buffers where the layer runs.
-    mask = mask.to(weight.device)
-    # Momentum moves masked weights, and a dense model would use them. Copies wait on the CPU, which has more room.
-    if ((weight != 0) & ~mask).any():
-        weight = torch.where(mask, weight, 0).cpu()
-    if was_transposed(layer):
-        weight, mask = weight.T, mask.T
-        state[prefix + TRANSPOSED_KEY] = torch.tensor(True, device="cpu")
-    state[prefix + "weight"], state[prefix + "mask"] = weight, mask
+            state.update(layer.state_dict(prefix=prefix))
+    state[prefix + "weight"] = held = state[prefix + "weight"].detach()
+    put_as_stored(state, prefix, layer.transposed, zeroes=True)
+    if state[prefix + "weight"] is not held:
+        state[prefix + "weight"] = state[prefix + "weight"].cpu()  # which has more room for copies
 
 
 @contextmanager

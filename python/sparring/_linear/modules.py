@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparring._integrations import adapt_loaded_libraries
 from sparring._linear.formats import SPARSE24
 from sparring._linear.functions import apply_packed, masked_linear
+from sparring._linear.masked_state import put_as_stored, take_as_held
 from sparring._linear.packed import (
     STORED_KEYS,
     Bitmap,
     Packed,
     Sparse24,
+    check_cast,
     check_packed,
-    check_unpickled,
     restore,
     store,
     zeros_like,
@@ -25,12 +25,13 @@ from sparring._operator.checks import FLOATS, check_like, checked_integer
 from sparring._operator.modules import describe, draw_parameters, linear_bound
 
 _SIZES = ("in_features", "out_features")
-# `save_pretrained` adds this key where it writes `weight` and `mask` as [in_features, out_features].
-TRANSPOSED_KEY = "transposed"
 
 
 class MaskedLinear(nn.Module):
-    """`torch.nn.Linear` with a bool buffer `mask`, which starts all True and may change at any time."""
+    """`torch.nn.Linear` with a bool buffer `mask`, which starts all True and may change at any time.
+
+    Its state dict is that of the equal dense layer, with the mask beside it.
+    """
 
     bias: nn.Parameter | None
     mask: Tensor
@@ -56,11 +57,12 @@ class MaskedLinear(nn.Module):
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_features)) if bias else None)
         self.register_buffer("mask", torch.empty_like(self.weight, dtype=torch.bool))
         self.reset_parameters()
-        adapt_loaded_libraries()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        adapt_loaded_libraries()
+    @property
+    def transposed(self) -> bool:
+        """Whether it stands in for a layer whose weight is [in_features, out_features], and is stored so."""
+        origin = getattr(self, "_origin", None)
+        return origin is not None and origin.is_transposed
 
     def _initial_bound(self) -> float:
         return linear_bound(self.in_features)
@@ -76,22 +78,19 @@ class MaskedLinear(nn.Module):
     def extra_repr(self) -> str:
         return describe(self, *_SIZES) + (", dense_grad=True" if self.dense_grad else "")
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            put_as_stored(destination, prefix, self.transposed, zeroes=not self.dense_grad)
+
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
         own = dict(state_dict)
-        undo_transposition(own, prefix)
+        take_as_held(own, prefix, self.transposed)
         super()._load_from_state_dict(own, prefix, *arguments)
 
 
-def undo_transposition(state: dict[str, Any], prefix: str) -> None:
-    """Takes a masked layer's mark out of the state, and makes its tensors [out_features, in_features]."""
-    if state.pop(prefix + TRANSPOSED_KEY, None) is not None:
-        for key in (prefix + "weight", prefix + "mask"):
-            if key in state and state[key].dim() == 2:
-                state[key] = state[key].T.contiguous()
-
-
 def drop_empty_weight(state: dict[str, Any], prefix: str) -> None:
-    """`save_pretrained` writes one for each compressed layer, so that a load without Sparring fails."""
+    """A compressed layer stores one, so that a dense layer refuses its state."""
     if prefix + "weight" in state and state[prefix + "weight"].numel() == 0:
         del state[prefix + "weight"]
 
@@ -99,7 +98,7 @@ def drop_empty_weight(state: dict[str, Any], prefix: str) -> None:
 class SparseLinear(nn.Module):
     """A linear layer with a fixed `Sparse24` or `Bitmap`. A float bias is a parameter, and can be trained.
 
-    Its state dict has the stored format of docs/sparse.md in place of `weight`. Loading one checks it first.
+    Its state dict has the stored format of docs/sparse.md, and an empty `weight`. Loading one checks it first.
     """
 
     bias: nn.Parameter | None
@@ -119,16 +118,11 @@ class SparseLinear(nn.Module):
                 bias = nn.Parameter(bias.detach().clone(), requires_grad=bias.is_floating_point())
         self.register_parameter("bias", bias)
         self._hold(packed)
-        adapt_loaded_libraries()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        check_unpickled(self.packed)
-        adapt_loaded_libraries()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`fn` may be `to_empty`'s, which keeps no values. The pattern only follows it to its device."""
         before = self.packed
+        check_cast(before, fn(self._values[:0]))
         super()._apply(fn, recurse)
         if self._pattern is not before._pattern and not self._pattern.is_meta:
             if before._pattern.is_meta:
@@ -166,6 +160,7 @@ class SparseLinear(nn.Module):
         return f"{describe(self, *_SIZES)}, weight={type(self.packed).__name__}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self._values.new_empty(0)
         destination.update({prefix + name: tensor for name, tensor in store(self.packed).items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -192,8 +187,7 @@ class SparseLinear(nn.Module):
         else:
             missing_keys += keys[: 3 if self._format == SPARSE24 else 4]
         others = {key: value for key, value in state_dict.items() if key not in keys}
-        if packed is not None:
-            drop_empty_weight(others, prefix)
+        drop_empty_weight(others, prefix)
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         # New memory, because other layers may share the old packed weight.
         if packed is not None and len(error_msgs) == errors:

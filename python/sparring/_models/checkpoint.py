@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparring._linear.modules import TRANSPOSED_KEY, MaskedLinear, SparseLinear, drop_empty_weight, undo_transposition
+from sparring._linear.masked_state import TRANSPOSED_KEY, take_as_held
+from sparring._linear.modules import MaskedLinear, SparseLinear, drop_empty_weight
 from sparring._linear.packed import STORED_KEYS, restore
 from sparring._models import layers
 from sparring._models.files import read_checkpoint
@@ -115,13 +116,14 @@ def _take_layer(state: State, targets: State, prefix: str, layer: Any, obstacle:
     like, shape = layers.held_weight(layer), layers.shape_of(layer)
     stored = [prefix + name for name in STORED_KEYS if prefix + name in state]
     if prefix + "mask" in state:
-        undo_transposition(state, prefix)
+        take_as_held(state, prefix)
     if stored:
         drop_empty_weight(state, prefix)
         if prefix + "weight" in state:
             raise ValueError(f"{prefix}weight: expected it or {_listed(stored)}, got both")
         packed = restore(state, prefix, shape, like.dtype, _home(like))
         if obstacle is not None and isinstance(layer, SparseLinear):
+            targets.pop(prefix + "weight", None)
             return None  # it loads these keys itself
         for key in stored:
             del state[key]

@@ -32,7 +32,7 @@ def is_transposed(layer: nn.Module) -> bool:
 def was_transposed(layer: Any) -> bool:
     """Whether it stands in for a `Conv1D`."""
     origin = getattr(layer, "_origin", None)
-    return origin is not None and is_transposed(origin.shell)
+    return origin is not None and origin.is_transposed
 
 
 def by_outputs(layer: nn.Module, like_weight: Tensor) -> Tensor:
@@ -57,6 +57,12 @@ def held_weight(layer: Any) -> Tensor:
 def pruning_mask(layer: nn.Module, name: str) -> Tensor | None:
     """The mask that `torch.nn.utils.prune` multiplies this parameter by."""
     return getattr(layer, name + "_mask", None) if hasattr(layer, name + "_orig") else None
+
+
+def earlier_mask(layer: Any) -> Tensor | None:
+    """What the layer keeps already, as `[outputs, inputs]`."""
+    mask = layer.mask if isinstance(layer, MaskedLinear) else pruning_mask(layer, "weight")
+    return None if mask is None else by_outputs(layer, mask).bool()
 
 
 def weight_of(layer: Any) -> Tensor:
@@ -88,6 +94,10 @@ class Origin(NamedTuple):
     shell: Any
     requires_grad: bool
 
+    @property
+    def is_transposed(self) -> bool:
+        return is_transposed(self.shell)
+
 
 def origin_of(layer: Any) -> Origin | None:
     if hasattr(layer, "_origin") or isinstance(layer, SparseLinear):
@@ -111,6 +121,7 @@ def as_masked(layer: Any, weight: nn.Parameter, mask: Tensor, bias: Any) -> Any:
     rows, columns = weight.shape
     masked = MaskedLinear(columns, rows, False, getattr(layer, "activation", None), device="meta")
     masked.weight, masked.mask, masked.bias = weight, mask, bias
+    masked.dense_grad = getattr(layer, "dense_grad", False)
     return _in_place_of(layer, masked)
 
 

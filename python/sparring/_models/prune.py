@@ -1,6 +1,6 @@
 """`prune`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from sparring._linear.modules import MaskedLinear
 from sparring._linear.packed import SCORE_DTYPES
 from sparring._models import layers
+from sparring._models.calibration import calibrate, checked_batches
 from sparring._models.choosing import Include, check_layer_function, choose_layers
 from sparring._models.progress import track
 from sparring._models.ranking import keep_2_of_4, keep_highest
@@ -26,12 +27,17 @@ def prune(
     *,
     include: Include | None = None,
     scores: Callable[[str, nn.Module], Tensor] | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Report:
     """Swaps each linear layer for a `MaskedLinear` that keeps its largest weights, and zeroes the others.
 
     `pattern` is "2:4", or each layer's share of zeros, such as 0.7. `include(name, layer)` chooses layers.
     `scores(name, layer)`, shaped like `layer.weight`, ranks the weights in place of their magnitude. Tied weights, and
-    layers whose `.weight` the model reads directly, are left alone, as the report says.
+    layers whose `.weight` the model reads directly, are left alone, as the report says. So, without `include`, are a
+    transformers model's heads and routers.
+
+    `calibration` is an iterable of inputs for the model, each a tensor, a tuple or a dict. Each layer's mask is then
+    chosen, and its other weights corrected, so as to keep its outputs on those inputs (SparseGPT).
 
     The model keeps its parameter objects, so an earlier optimizer goes on training them.
     """
@@ -39,22 +45,34 @@ def prune(
     if not (is_share or (isinstance(pattern, str) and pattern == "2:4")):
         raise ValueError(f"pattern: expected '2:4' or a share of zeros from 0 to 1, got {pattern!r}")
     check_layer_function("scores", scores)
-    report = Report("Pruned")
+    batches = None if calibration is None else checked_batches(calibration)
+    report, share = Report("Pruned"), float(pattern) if is_share else None
+    names = choose_layers(model, include, report, spares_roles=True)
 
     # All masks come first: `scores` then sees the model as it was, and an error in it changes nothing.
     masks = {}
-    for name in track(choose_layers(model, include, report), "Ranking"):
+    for name in track(names if scores is not None or batches is None else [], "Ranking"):
         layer = model.get_submodule(name)
         given = None if scores is None else _checked_scores(name, layer, scores(name, layer))
-        masks[name] = _choose_mask(layer, given, float(pattern) if is_share else None)
+        masks[name] = _choose_mask(layer, given, share)
         del given
+    notes = dict.fromkeys(names, "")
+    if batches is not None and names:
+        calibrated = calibrate(model, batches, names, share, masks)
+        notes = {
+            name: ", calibrated" if name in calibrated else ", not calibrated: no batch reached it" for name in names
+        }
+        masks |= calibrated
+        del calibrated
+        masks |= {name: _choose_mask(model.get_submodule(name), None, share) for name in names if name not in masks}
 
     transposes = any(layers.is_transposed(model.get_submodule(name)) for name in masks)
     optimizers = live_optimizers() if transposes else []
-    for name in track(list(masks), "Pruning"):
+    for name in track(names, "Pruning"):
         mask = masks.pop(name)
         layers.replace(model, name, _masked(model.get_submodule(name), mask, optimizers))
-        report.changed[name] = f"{1 - count_nonzero(mask) / max(mask.numel(), 1):.0%} zeros" if is_share else "2:4"
+        done = f"{1 - count_nonzero(mask) / max(mask.numel(), 1):.0%} zeros" if is_share else "2:4"
+        report.changed[name] = done + notes[name]
     return report.count(model)
 
 
@@ -73,8 +91,7 @@ def _choose_mask(layer: Any, given: Tensor | None, share: float | None) -> Tenso
     """[outputs, inputs]. What an earlier mask dropped stays dropped. A `share` of None means 2:4."""
     weight = layers.held_weight(layer)
     source = layers.by_outputs(layer, weight if given is None else given)
-    earlier = layer.mask if isinstance(layer, MaskedLinear) else layers.pruning_mask(layer, "weight")
-    earlier = None if earlier is None else layers.by_outputs(layer, earlier).bool()
+    earlier = layers.earlier_mask(layer)
 
     def scores() -> Iterator[Tensor]:
         for index, part in enumerate(slices_of(source)):

@@ -11,9 +11,8 @@ from transformers.integrations import finegrained_fp8, moe
 
 from expert_layers import FLOAT8, arguments, definition
 from sparring import experts
-from sparring._integrations.experts import run_experts
+from sparring._integrations.experts import note_how_scales_came, run_experts
 from sparring._integrations.formulas import formula_of
-from sparring.integrations import register_transformers
 
 
 def test_leading_axes_vmap_and_meta(device):
@@ -68,7 +67,6 @@ def small_model(name, implementation):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_transformers_models(device, name):
-    register_transformers()
     tokens, results = torch.randint(50, (3, 11)), []
     for implementation in ("eager", "sparring"):
         model = small_model(name, implementation)
@@ -81,7 +79,6 @@ def test_transformers_models(device, name):
 
 
 def test_a_layer_that_has_not_run_yet_compiles_and_exports(device):
-    register_transformers()
     layer = small_model("GptOss", "sparring").model.layers[0].mlp.experts
     inputs = torch.randn(5, 32), torch.randint(4, (5, 2)), torch.rand(5, 2)
     compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, backend="aot_eager")
@@ -90,7 +87,6 @@ def test_a_layer_that_has_not_run_yet_compiles_and_exports(device):
 
 
 def test_compiled_layers_share_a_graph_while_their_formulas_agree(device):
-    register_transformers()
     torch.compiler.reset()
     first, second = (layer.mlp.experts for layer in small_model("GptOss", "sparring").model.layers)
     inputs, graphs = (torch.randn(5, 32), torch.randint(4, (5, 2)), torch.rand(5, 2)), []
@@ -151,7 +147,6 @@ def test_a_changed_limit_is_noticed():
 @pytest.mark.parametrize("blocks", [(128, 128), (256, 128), (32, 64), None])
 @pytest.mark.parametrize("options", [{}, {"swiglu_limit": 0.5, "limit_after_act": True}])
 def test_float8_experts_of_transformers(device, blocks, options):
-    register_transformers()
     sizes = {"hidden_size": 256, "num_experts": 3, "intermediate_size": 192, "hidden_act": "silu"}
     config = SimpleNamespace(**sizes, **options, _experts_implementation="sparring")
     interface = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS
@@ -159,6 +154,7 @@ def test_float8_experts_of_transformers(device, blocks, options):
         type("Experts", (finegrained_fp8.FP8Experts,), {}), experts_interface=interface
     )
     layer, dense = kind(config, blocks), []
+    note_how_scales_came(layer)  # no load joined gate and up
     for name in ("gate_up_proj", "down_proj"):
         weight, scales = getattr(layer, name), getattr(layer, f"{name}_scale_inv")
         weight.data, scales.data = (torch.randn(weight.shape) * 30).to(FLOAT8), torch.rand(scales.shape) / 300
@@ -170,6 +166,40 @@ def test_float8_experts_of_transformers(device, blocks, options):
     torch.testing.assert_close(
         layer(x, index, weights), torch.einsum("tkoi,tki,tk->to", dense[1][index], inner, weights)
     )
+
+
+@pytest.mark.parametrize("inner", [40, 96, 160, 200, 256])
+def test_float8_gate_and_up_with_scales_of_their_own(device, inner):
+    def quantised(rows, columns):
+        weight, scales = (
+            (torch.randn(3, rows, columns) * 30).to(FLOAT8),
+            torch.rand(3, -(-rows // 128), -(-columns // 128)) / 300,
+        )
+        return (
+            weight,
+            scales,
+            weight.float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :rows, :columns],
+        )
+
+    layer = finegrained_fp8.FP8Experts(
+        SimpleNamespace(hidden_size=130, num_experts=3, intermediate_size=inner, hidden_act="silu"), (128, 128)
+    )
+    layer.is_transposed = False
+    layer.gate_up_proj.data, layer.gate_up_proj_scale_inv.data, up = (
+        torch.cat(pair, 1) for pair in zip(quantised(inner, 130), quantised(inner, 130), strict=True)
+    )
+    layer.down_proj.data, layer.down_proj_scale_inv.data, down = quantised(130, inner)
+    x, index, weights = torch.randn(7, 130), torch.randint(3, (7, 2)), torch.rand(7, 2)
+    want = torch.einsum(
+        "tkoi,tki,tk->to", down[index], layer._apply_gate(torch.einsum("tkoi,ti->tko", up[index], x)), weights
+    )
+    torch.testing.assert_close(run_experts(layer, x, index, weights), want)
+
+
+def test_activations_are_cast_to_the_experts_type(device):
+    layer = small_model("Mixtral", "sparring").model.layers[0].mlp.experts.bfloat16()
+    x, routing = torch.randn(5, 32), (torch.randint(5, (5, 2)), torch.rand(5, 2))
+    torch.testing.assert_close(layer(x, *routing), layer(x.bfloat16(), *routing).float(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("has_norm", [False, True])

@@ -11,7 +11,6 @@ import sparring
 from sparring.nn import MaskedLinear, SparseLinear
 from tiny_models import build, classes, outputs, train
 
-sparring.integrations.register_transformers()
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
@@ -55,10 +54,19 @@ def test_lora_trains_saves_and_merges(device, tmp_path, family, layers, compress
     assert_close(outputs(merged), want)
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True},
+        {"init_lora_weights": "pissa"},
+        {"kasa_config": {"beta": 0.1}},
+        {"velora_config": {"num_groups": 2}},
+        {"use_bdlora": peft.BdLoraConfig(target_modules_bd_a=["q_proj"])},
+    ],
+)
 def test_what_needs_a_dense_weight_is_refused(options):
     model = build("llama")
-    make_sparse(model, False)
+    make_sparse(model, True)
     with pytest.raises(ValueError, match=f"{next(iter(options))}.*decompress"):
         peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], **options))
 

@@ -15,21 +15,9 @@ from torch.testing import assert_close
 
 import sparring
 from sparring.nn import CRF, MaskedLinear, SparseLinear
-from tiny_models import FAMILIES, auto_class, build, classes, outputs, train
+from tiny_models import FAMILIES, auto_class, build, classes, outputs, sparse, train
 
-sparring.integrations.register_transformers()
 stages = pytest.mark.parametrize("compresses", [False, True])
-
-
-def sparse(family, compresses, pattern=0.6, **options):
-    model = build(family)
-    sparring.prune(model, pattern, **options)
-    for layer in model.modules():
-        if isinstance(layer, MaskedLinear):
-            layer.weight.data.masked_fill_(~layer.mask, 0.3)  # as momentum would
-    if compresses:
-        sparring.compress(model)
-    return model
 
 
 def reload(family, folder, **options):
@@ -65,9 +53,18 @@ def test_round_trips(device, tmp_path, family, pattern, compresses, shard):
 @pytest.mark.parametrize("pattern, compresses", [("2:4", True), (0.6, True), (0.6, False)])
 def test_saves_of_version_1_load(tmp_path, family, pattern, compresses):
     model, fresh = sparse(family, compresses, pattern), build(family)
-    hf.PreTrainedModel.save_pretrained.__wrapped__(model, tmp_path)
+    state = model.state_dict(keep_vars=True)
+    first = {key: tensor.detach() for key, tensor in state.items() if tensor.numel() or not key.endswith(".weight")}
+    hf.PreTrainedModel.save_pretrained.__wrapped__(model, tmp_path, state_dict=first)
     sparring.load_compressed(fresh, tmp_path)
     assert_alike(fresh, model)
+    if family in ("gpt2", "llama", "bert", "t5"):
+        assert_alike(reload(family, tmp_path), model)
+    else:
+        try:
+            assert_alike(reload(family, tmp_path), model)
+        except ValueError as error:
+            assert "load_compressed" in str(error)  # noqa: PT017
 
 
 @stages
@@ -190,7 +187,7 @@ def test_a_pruned_conv1d_is_outputs_by_inputs():
     want = model.transformer.h[0].mlp.c_fc.weight.detach().clone()
     sparring.prune(model, 0.5, scores=lambda name, layer: layer.weight)
     layer = model.transformer.h[0].mlp.c_fc
-    assert_close((layer.weight, layer.state_dict()["weight"]), (want.T.where(want.median() < want.T, 0),) * 2)
+    assert_close((layer.weight, layer.state_dict()["weight"].T), (want.T.where(want.median() < want.T, 0),) * 2)
     with pytest.raises(ValueError, match=r"c_attn: .*\[inputs, outputs\] = \(32, 96\), got \(96, 32\)"):
         sparring.prune(build("gpt2"), 0.5, scores=lambda name, layer: layer.weight.T)
 

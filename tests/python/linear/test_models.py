@@ -261,7 +261,7 @@ def damaged(tensor, how, place):
 @given(data=st.data(), place=st.integers(0, 10**6))
 def test_any_damaged_key_is_refused(device, tmp_path, pattern, data, place):
     state = compressed_state(pattern)[1]
-    key = data.draw(st.sampled_from(sorted(state)))
+    key = data.draw(st.sampled_from(sorted(key for key in state if state[key].numel())))
     how = data.draw(
         st.sampled_from(["flipped", "shorter", "longer", "another axis", "another dtype", "gone", "renamed"])
     )

@@ -34,6 +34,19 @@ def build(family):
     return auto_class(family).from_config(hf.AutoConfig.for_model(family, **(CAUSAL | OTHERS)[family])).eval()
 
 
+def sparse(family, compresses, pattern=0.6, **options):
+    import sparring  # the rest of this file also serves a process without it
+
+    model = build(family)
+    sparring.prune(model, pattern, **options)
+    for layer in model.modules():
+        if isinstance(layer, sparring.nn.MaskedLinear):
+            layer.weight.data.masked_fill_(~layer.mask, 0.3)  # as momentum would
+    if compresses:
+        sparring.compress(model)
+    return model
+
+
 def outputs(model):
     """The same input each time."""
     generator, home = torch.Generator().manual_seed(0), torch.get_default_device()

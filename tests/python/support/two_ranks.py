@@ -2,18 +2,23 @@
 
 import copy
 import itertools
+import shutil
+import tempfile
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import distributed
 from torch.autograd import grad
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from reference import random_2_4
-from sparring import Banded, Sparse24, masked_linear, matmul, nn
+from sparring import Banded, Sparse24, masked_linear, matmul, nn, prune
 
 
 def agree(function, mesh, tensors, axes):
@@ -94,11 +99,35 @@ def data_parallel(mesh):
     )
 
 
+def checkpoints(mesh):
+    def network():
+        model = torch.nn.Sequential(torch.nn.Linear(6, 7), torch.nn.Linear(7, 7))
+        prune(model, 0.5)
+        model[1]._origin = SimpleNamespace(is_transposed=True)  # as for a Conv1D
+        for layer in model:
+            layer.weight.data.masked_fill_(~layer.mask, 0.3)  # as momentum would
+        return model
+
+    whole, x, folder = network(), torch.randn(6), [tempfile.mkdtemp() if mesh.get_rank() == 0 else None]
+    distributed.broadcast_object_list(folder)
+    saved = fully_shard(copy.deepcopy(whole), mesh=mesh)
+    full = get_model_state_dict(saved, options=StateDictOptions(full_state_dict=True))
+    torch.testing.assert_close(full, dict(whole.state_dict()))
+    checkpoint.save(get_model_state_dict(saved), checkpoint_id=folder[0])
+    from_files, from_full = (fully_shard(network(), mesh=mesh) for _ in range(2))
+    checkpoint.load(state := get_model_state_dict(from_files), checkpoint_id=folder[0])
+    set_model_state_dict(from_files, state)
+    set_model_state_dict(from_full, full, options=StateDictOptions(full_state_dict=True))
+    torch.testing.assert_close([from_files(x), from_full(x)], [whole(x)] * 2)
+    if mesh.get_rank() == 0:
+        shutil.rmtree(folder[0])
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     torch.manual_seed(0)
     both = init_device_mesh("cpu", (2,))
-    for check in (products, layers, data_parallel):
+    for check in (products, layers, data_parallel, checkpoints):
         check(both)
     distributed.barrier()
     print("2 ranks agree with one process")
