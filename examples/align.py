@@ -6,14 +6,30 @@ Smith-Waterman's alignment of the parts that fit best.
 """
 
 import argparse
+import io
 import math
+import os
 import sys
 from pathlib import Path
 
 import torch
+from Bio import SeqIO
 from torch import Tensor
 
 import sparring
+from text_files import read_text
+
+
+def read_sequence(argument: str) -> str:
+    """The one record of a FASTA file, in upper case, or else the letters themselves."""
+    if not os.path.isfile(argument) and "." not in argument and os.sep not in argument:
+        return argument
+    try:
+        text = io.StringIO(read_text(Path(argument)).lstrip(), newline=None)
+        return str(SeqIO.read(text, "fasta").seq).upper()
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise argparse.ArgumentTypeError(f"{argument}: expected a FASTA file of one record: {reason}") from None
 
 
 def pair_scores(first: str, second: str, match: float, mismatch: float) -> Tensor:
@@ -68,8 +84,8 @@ def draw(path: Path, first: str, second: str, marginals: Tensor, used: Tensor) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("first")
-    parser.add_argument("second")
+    parser.add_argument("first", type=read_sequence, help="a FASTA file, or the letters themselves")
+    parser.add_argument("second", type=read_sequence, help="the same")
     parser.add_argument("--band", type=int, help="how far an alignment may stray (default: any distance)")
     parser.add_argument("--local", action="store_true", help="align the parts that fit best")
     parser.add_argument("--match", type=float, default=2)
@@ -82,8 +98,8 @@ def main() -> None:
         parser.error("expected two sequences of at least one letter")
     if options.local and options.band is not None:
         parser.error("--band: a local alignment has none")
-    if (options.band or 0) < 0 or not math.isfinite(options.match + options.mismatch + options.gap):
-        parser.error("expected a band of 0 or more, and finite scores")
+    if (options.band or 0) < 0 or options.gap > 0 or not math.isfinite(options.match + options.mismatch + options.gap):
+        parser.error("expected a band of 0 or more, a gap of 0 or less, and finite scores")
 
     scores = pair_scores(first, second, options.match, options.mismatch)
     uses = {}

@@ -1,23 +1,22 @@
-"""Reads a weighted edge list as people save one: any common delimiter and encoding, with or without a header."""
+"""Reads a weighted edge list. Where the file could be read in two ways, it stops and says how to choose."""
 
 import csv
-import io
 import math
 import re
 import unicodedata
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
 from text_files import read_text
 
 COLUMN_NAMES = (
-    {"source", "src", "from", "origin", "start"},
-    {"target", "dst", "to", "dest", "destination", "end"},
-    {"weight", "distance", "dist", "length", "cost", "time", "km", "miles", "minutes"},
+    {"source", "src", "from", "origin"},
+    {"target", "dst", "to", "dest", "destination"},
+    {"weight", "distance", "length", "cost", "time", "km", "miles", "minutes"},
 )
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-# A spreadsheet's error, a number with a unit, punctuation alone, or a word for nothing.
-_MISSING = re.compile(r"#.+|Err:\d+|\W*\d.*|\W*|\W*(nan|inf|infinity|n\W?a|null|none|nil|missing|unknown|tbd)\W*", re.I)
+_DELIMITERS = "\t;|, "
+_CHOOSE = "Give the source, target and weight to --columns, by name or, with no header, as numbers such as 1,2,3"
 
 
 class Edge(NamedTuple):
@@ -35,116 +34,83 @@ def clean_name(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def _split(text: str, delimiter: str) -> list[Row]:
-    """The rows that hold something, without empty cells at their ends, comments, or Excel's `sep=` line."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
+def _read_rows(path: Path) -> tuple[list[Row], str]:
+    """The rows below any titles, without empty cells at their ends, and the delimiter."""
+    lines = ["" if line.lstrip().startswith("#") else line for line in re.split(r"\r\n?|\n", read_text(path))]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     try:
-        for record in reader:
-            cells = [clean_name(cell) for cell in record]
-            while cells and not cells[-1]:
-                cells.pop()
-            is_comment = cells and cells[0].startswith(("#", "sep=")) and not _looks_numeric(cells[-1])
-            if cells and not is_comment:
-                rows.append(Row(line, cells))
-            line = reader.line_num + 1
+        last = next((line for line in reversed(lines) if line.strip(_DELIMITERS)), ",")
+        delimiter = sniffer.sniff(last.strip(" "), _DELIMITERS).delimiter
+        table = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+        rows = [Row(table.line_num, [*map(clean_name, cells)]) for cells in table]
     except csv.Error as error:
-        raise ValueError(f"line {line}: {error}") from None
-    return rows
+        raise ValueError(f"expected cells between commas, semicolons, tabs, bars or spaces: {error}") from None
+    for _, cells in rows:
+        while cells and not cells[-1]:
+            cells.pop()
+    return [row for row in dropwhile(lambda row: len(row.cells) < 2, rows) if row.cells], delimiter
 
 
-def _looks_numeric(cell: str) -> bool:
-    return re.fullmatch(r"[+\-\u2212]?[.,]?\d[\d.,' eE+-]*", cell) is not None
+def _number(text: str, mark: str) -> float | None:
+    """With this decimal mark, and any other between groups of three digits."""
+    group = "[" + ".,' ".replace(mark, "") + "]"
+    text = text.replace("\u2212", "-")
+    if not re.fullmatch(
+        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}({group}\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?", text
+    ):
+        return None
+    number = float(re.sub(group, "", text).replace(mark, "."))
+    return number if math.isfinite(number) else None
 
 
-def _find_rows(text: str) -> tuple[list[Row], str]:
-    """Splits by the delimiter that gives most of the first rows three cells and a number."""
-    sample = "\n".join(text.splitlines()[:200])
-
-    def fitting_rows(delimiter: str) -> int:
-        return sum(
-            1 + 2 * any(map(_looks_numeric, row.cells)) for row in _split(sample, delimiter) if len(row.cells) >= 3
-        )
-
-    delimiter = max("\t;|, ", key=fitting_rows)
-    if fitting_rows(delimiter) == 0:
-        delimiter = ","
-    rows = _split(text, delimiter)
-    while rows and len(rows[0].cells) == 1 and any(len(row.cells) >= 3 for row in rows[1:10]):
-        del rows[0]  # a title
-    margin = min((next(index for index, cell in enumerate(cells) if cell) for _, cells in rows), default=0)
-    return [Row(line, cells[margin:]) for line, cells in rows], delimiter
-
-
-def _first_words(row: Row) -> list[str]:
-    return [re.split(r"[^a-z]+", cell.lower())[0] for cell in row.cells]
-
-
-def _find_columns(header: Row) -> list[int]:
-    """Where the source, the target and the weight are: by name, or else the next column that is left."""
-    words = _first_words(header)
-    named = [next((index for index, word in enumerate(words) if word in names), None) for names in COLUMN_NAMES]
-    left = [index for index, cell in enumerate(header.cells) if cell and index not in named]
-    if len(left) < named.count(None) or (None in named and len(left) > named.count(None)):
-        raise ValueError(f"line {header.line}: expected columns named source, target and weight, got {header.cells}")
-    return [left.pop(0) if index is None else index for index in named]
-
-
-def _decimal_mark(weights: list[tuple[int, str]], delimiter: str) -> str:
-    """The mark that the weights show. `1,234` alone could be either, and so could `1.234` between semicolons."""
-    for _, text in weights:
-        mark = max(".,", key=text.rfind)
-        other = ",."[".,".index(mark)]
-        if text.count(mark) > 1:
-            return other
-        if mark in text and not re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", text):
-            return mark
-    for line, text in weights:
-        if "," in text or ("." in text and delimiter == ";"):
+def _read_weights(cells: list[tuple[int, str]], delimiter: str) -> list[float]:
+    points, commas = ([_number(text, mark) for _, text in cells] for mark in ".,")
+    best = min(points, commas, key=lambda reading: reading.count(None))
+    for (line, text), weight, point, comma in zip(cells, best, points, commas, strict=True):
+        if weight is None:
+            raise ValueError(f"line {line}: expected a finite number as the weight, got {text!r}")
+        if point != comma and ("," in text or delimiter == ";") and None not in points and None not in commas:
             raise ValueError(
                 f"line {line}: {text!r} could be thousands or a fraction; save as comma-separated, ungrouped numbers"
             )
-    return "."
+    return [weight for weight in best if weight is not None]
 
 
-def _parse_weight(line: int, text: str, mark: str) -> float:
-    whole, _, fraction = text.partition(mark)
-    if re.fullmatch(r"[+-]?\d{1,3}([.,' ]\d{3})+", whole):
-        whole = re.sub(r"[.,' ]", "", whole)
-    number = f"{whole}.{fraction}" if mark in text else whole
-    if (mark == "," and "." in whole) or not _NUMBER.fullmatch(number) or not math.isfinite(float(number)):
-        raise ValueError(f"line {line}: expected a finite number as the weight, got {text!r}")
-    return float(number)
+def _find_columns(first: Row, chosen: list[str] | None) -> tuple[list[int], bool]:
+    """Where the source, the target and the weight are, and whether the first row is a header."""
+    if chosen and all(name.isdecimal() and int(name) > 0 for name in chosen):
+        return [int(name) - 1 for name in chosen], False
+    names = [{clean_name(name).lower()} for name in chosen] if chosen else COLUMN_NAMES
+    found = [[index for index, cell in enumerate(first.cells) if cell.lower() in own] for own in names]
+    filled = [index for index, cell in enumerate(first.cells) if cell]
+    if not chosen and len(filled) == 3:
+        if any(_number(first.cells[filled[2]], mark) is not None for mark in ".,"):
+            return filled, False
+        found[2] = found[2] or [index for index in filled if [index] not in found]
+    if any(len(places) != 1 for places in found):
+        expected = ", ".join(chosen or ["source", "target", "weight"])
+        raise ValueError(
+            f"line {first.line}: expected one column each named {expected}, or two nodes and a number, "
+            f"got {first.cells}. {_CHOOSE}"
+        )
+    return [places[0] for places in found], True
 
 
-def read_edges(path: Path) -> list[Edge]:
+def read_edges(path: Path, columns: list[str] | None = None) -> list[Edge]:
     """Raises ValueError, with the line number, for a row that is not an edge."""
-    content = read_text(path)
-    if "\0" in content:
-        raise ValueError("expected text, got a binary file; save a spreadsheet as CSV")
-    rows, delimiter = _find_rows(content)
-    columns, width = [0, 1, 2], 3
-    if rows and len(rows[0].cells) >= 3 and _is_header(rows[0], rows[1:]):
-        header = rows.pop(0)
-        columns, width = _find_columns(header), len(header.cells)
+    if columns is not None and not len(columns) == len(set(columns)) == 3:
+        raise ValueError(f"expected three different columns, got {columns}. {_CHOOSE}")
+    rows, delimiter = _read_rows(path)
     if not rows:
         raise ValueError("expected rows of source, target and weight, got none")
+    (source, target, weight), has_header = _find_columns(rows[0], columns)
+    width = max(len(row.cells) for row in rows) if columns and not has_header else len(rows[0].cells)
+    rows = rows[has_header:]
+    if not rows:
+        raise ValueError("expected rows of source, target and weight below the header, got none")
     for line, cells in rows:
-        if not max(columns) < len(cells) <= width or not all(cells[column] for column in columns):
+        if len(cells) > width or not all(index < len(cells) and cells[index] for index in (source, target, weight)):
             raise ValueError(f"line {line}: expected a source, a target and a weight in {width} cells, got {cells}")
-    weights = [(line, cells[columns[2]].replace("\u2212", "-")) for line, cells in rows]
-    mark = _decimal_mark([(line, text) for line, text in weights if _looks_numeric(text)], delimiter)
-    return [
-        Edge(cells[columns[0]], cells[columns[1]], _parse_weight(*weight, mark))
-        for (_, cells), weight in zip(rows, weights, strict=True)
-    ]
-
-
-def _is_header(first: Row, others: list[Row]) -> bool:
-    """A first row is a header if it has no number, unless it looks like an edge whose weight has gone wrong."""
-    if any(map(_looks_numeric, first.cells)):
-        return False
-    if sum(word in names for word in _first_words(first) for names in COLUMN_NAMES) >= 2:
-        return True
-    nodes = {cell for row in others for cell in row.cells if cell}
-    return not (_MISSING.fullmatch(first.cells[2]) or any(cell in nodes for cell in first.cells[:2]))
+    weights = _read_weights([(line, cells[weight]) for line, cells in rows], delimiter)
+    return [Edge(row.cells[source], row.cells[target], own) for row, own in zip(rows, weights, strict=True)]

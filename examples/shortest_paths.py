@@ -53,11 +53,17 @@ def main() -> None:
     parser.add_argument("edges", type=Path, metavar="EDGES.csv", help="rows of source, target, weight")
     parser.add_argument("source", metavar="FROM")
     parser.add_argument("target", metavar="TO")
+    parser.add_argument(
+        "--columns",
+        type=lambda text: text.split(","),
+        metavar="SOURCE,TARGET,WEIGHT",
+        help="their names in the header or, in a file that has none, their numbers from 1",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if Sparring can use one")
     options = parser.parse_args()
     device = options.device or ("cuda" if sparring.cuda_is_available() else "cpu")
     try:
-        edges = read_edges(options.edges)
+        edges = read_edges(options.edges, options.columns)
         names = sorted({name for edge in edges for name in edge[:2]})
         nodes = {name: index for index, name in enumerate(names)}
         source, target = find_node(options.source, nodes), find_node(options.target, nodes)

@@ -1,8 +1,10 @@
 """Reads treebanks in CoNLL-U."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
+
+import conllu
+from conllu.exceptions import ParseException
 
 
 class Sentence(NamedTuple):
@@ -14,45 +16,30 @@ class Sentence(NamedTuple):
 def read_conllu(path: Path, with_heads: bool = False) -> list[Sentence]:
     """The words and their universal tags. Comments, multiword ranges and empty nodes are passed over."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: expected UTF-8, as CoNLL-U is: {error}") from None
-    sentences: list[Sentence] = []
-    first_lines = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip() or line.startswith("#"):
-            continue
-        fields = line.split("\t")
-        if len(fields) != 10 or not re.fullmatch(r"\d+([-.]\d+)?", fields[0]):
-            raise ValueError(f"{path}, line {number}: expected a word's number and 9 more fields between tabs")
-        if not fields[0].isdigit():
-            continue
-        if fields[3].strip() in ("", "_"):
-            raise ValueError(f"{path}, line {number}: expected a tag in the fourth field, got {fields[3]!r}")
-        if int(fields[0]) == 1 or not sentences:
-            sentences.append(Sentence([], [], []))
-            first_lines.append(number)
-        sentences[-1].words.append(fields[1])
-        sentences[-1].tags.append(fields[3].strip())
-        if not with_heads:
-            continue
-        if int(fields[0]) != len(sentences[-1].words):
-            raise ValueError(f"{path}, line {number}: expected word {len(sentences[-1].words)}, got {fields[0]}")
-        if not fields[6].strip().isdecimal():
-            raise ValueError(f"{path}, line {number}: expected a head's number in the seventh field, got {fields[6]!r}")
-        sentences[-1].heads.append(int(fields[6]))
-    if not sentences:
+        with path.open(encoding="utf-8-sig") as file:
+            parsed = [tokens for tokens in conllu.parse_incr(file) if tokens]
+    except (UnicodeDecodeError, ParseException) as error:
+        raise ValueError(f"{path}: expected CoNLL-U in UTF-8: {error}") from None
+    if not parsed:
         raise ValueError(f"{path}: expected at least one sentence, got none")
-    for number, sentence in zip(first_lines, sentences, strict=True):
-        if with_heads and not _is_tree(sentence.heads):
-            raise ValueError(
-                f"{path}, line {number}: expected heads that form a tree with one root, got {sentence.heads}"
-            )
-    return sentences
+    return [_sentence(f"{path}, sentence {number}", tokens, with_heads) for number, tokens in enumerate(parsed, 1)]
+
+
+def _sentence(place: str, tokens: conllu.TokenList, with_heads: bool) -> Sentence:
+    words = [token for token in tokens if not isinstance(token["id"], tuple)]
+    for number, word in enumerate(words, 1):
+        if word["id"] != number or len(word) != 10:
+            raise ValueError(f"{place}: expected word {number} with 10 fields, got word {word['id']} with {len(word)}")
+        if word["upos"].strip() in ("", "_"):
+            raise ValueError(f"{place}, word {number}: expected a tag in the fourth field, got {word['upos']!r}")
+    heads = [word["head"] for word in words] if with_heads else []
+    if with_heads and (None in heads or not _is_tree(heads)):
+        raise ValueError(f"{place}: expected heads in the seventh field that form a tree with one root, got {heads}")
+    return Sentence([word["form"] for word in words], [word["upos"].strip() for word in words], heads)
 
 
 def _is_tree(heads: list[int]) -> bool:
-    if max(heads) > len(heads) or heads.count(0) != 1:
+    if heads.count(0) != 1 or min(heads) < 0 or max(heads) > len(heads):
         return False
     above = [0, *heads]
     for _ in range(len(heads).bit_length()):

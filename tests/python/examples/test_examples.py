@@ -40,7 +40,9 @@ def run(example, monkeypatch, capsys, *arguments):
     [
         "Zürich,New York,1234.5\nNew York,B,7",
         "\ufeffsource,target,km\r\nZürich,New York,1234.5\r\n\r\nNew York,B,7\r\n,,\r\n",
-        "sep=;\nRoutes 2024;;\nvon;nach;km\nZürich;New York;1.234,5\nNew York;B;7\n".encode("cp1252"),
+        "sep=;\nRoutes 2024;;\nfrom;to;km\nZürich;New York;1.234,5\nNew York;B;7\n".encode("cp1252"),
+        "source,target,time_zone,km\nZürich,New York,1,1234.5\n# C,D,0,7\nNew York,B,-5,7\n",
+        "Target|Source|toll\nNew York|Zürich|1234.5\nB|New York|7\n",
         "from\tto\tcost\nZürich\tNew York\t1234.5\nNew York\tB\t7\n".encode("utf-16"),
         '# exported\nWeight,note,To,From\n"1,234.50",x,New York,Zürich\n7,,B, New  York \n',
         ",source,target,weight\n0,Zu\u0308rich,New York,1.2345e3\n1,New York,B,+7\n",
@@ -54,19 +56,17 @@ def test_edge_lists_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize(
     "content, message",
     [
-        ("s,t,w\nA,B,1\n\nB,C,far\n", "line 4: expected a finite number as the weight, got 'far'"),
-        ("A,B,nan\nB,C,1\n", "line 1: expected a finite number"),
-        *(
-            (f"A,B,{gap}\nC,D,1\n", "line 1: expected a finite number")
-            for gap in ("#N/A", "#DIV/0!", "-", "$5", "n.a.")
-        ),
-        ("A,B,far\nB,C,1\n", "line 1: expected a finite number"),
+        ("from,to,w\nA,B,1\n\nB,C,far\n", "line 4: expected a finite number as the weight, got 'far'"),
+        *((f"A,B,{gap}\nC,D,1\n", "line 1: .* or two nodes and a number") for gap in ("nan", "#N/A", "-", "$5", "far")),
         ("A,B,1\nB,C\n", "line 2: expected a source, a target and a weight"),
         ("A,B,1\n,C,2\n", "line 2: expected a source"),
-        ("s,t,w\nA,B,1,5\n", "line 2: expected a source"),
+        ("from,to,w\nA,B,1,5\n", "line 2: expected a source"),
         ("A;B;1,234\nB;C;5\n", "line 1: '1,234' could be thousands or a fraction"),
         ("A;B;5\nB;C;1.234\n", "line 2: '1.234' could be thousands or a fraction"),
-        ("a,b,c,d\nA,B,1,2\n", "line 1: expected columns named source, target and weight"),
+        *(
+            (f"{first}\nA,B,1,2\n", "line 1: .* --columns")
+            for first in ("a,b,c,d", "ToNode,FromNode,Length", "source,target,time,km", "A,C,1,2")
+        ),
         ("source,target,km\n", "got none"),
         (b"PK\3\4\0\0", "binary file"),
     ],
@@ -74,6 +74,20 @@ def test_edge_lists_as_people_save_them(tmp_path, content):
 def test_bad_rows_are_named(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read_edges(saved(tmp_path, content))
+
+
+def test_columns_may_be_chosen(tmp_path):
+    rows = "New York,Zürich,x,1234.5\nB,New York,,7\n"
+    assert read_edges(saved(tmp_path, rows), ["2", "1", "4"]) == EDGES
+    named = saved(tmp_path, "ToNode,FromNode,Note,Length\n" + rows)
+    assert read_edges(named, ["FromNode", "ToNode", "length"]) == EDGES
+    for columns, message in [
+        (["2", "1", "4"], "line 1"),
+        (["a", "b", "c"], "named a, b, c"),
+        (["1", "1", "4"], "three"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read_edges(named, columns)
 
 
 @pytest.mark.parametrize("unit", [1, 0.1, 2**21 + 1])
@@ -111,8 +125,8 @@ def test_sinkhorn(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_hmm_separates_vowels_from_consonants_as_hmmlearn_does(device):
-    pytest.importorskip("hmmlearn")
+def test_the_hmm_separates_vowels_from_consonants_as_hmmlearn_does(device, peer):
+    peer("hmmlearn")
     letters, first = hmm_demo.encode(hmm_demo.read_letters(None)[:5000], device), hmm_demo.random_model(device)
     with torch.device("cpu"):
         model, nats, _ = hmm_demo.train(first, letters, 100)
@@ -166,6 +180,15 @@ def test_alignment_as_a_command(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
     output = run(align, monkeypatch, capsys, "TTGATTACA", "CCCGATTCC", "--local", "--plot", tmp_path / "picture.png")
     assert "Best alignment: 9.000000" in output
+
+
+def test_alignment_reads_fasta_files(tmp_path, monkeypatch, capsys):
+    first, picture = saved(tmp_path, "\ufeff\r\n>one\r\nGATT\r\naca\r\n"), tmp_path / "picture.png"
+    assert "Best alignment: 6.000000" in run(align, monkeypatch, capsys, first, "GATCA", "--plot", picture)
+    for argument in (tmp_path / "absent.fasta", saved(tmp_path, ">one\nGAT\n>two\nACA\n")):
+        with pytest.raises(SystemExit):
+            run(align, monkeypatch, capsys, argument, "GATCA", "--plot", picture)
+        assert "expected a FASTA file of one record" in capsys.readouterr().err
 
 
 def test_ctc_reads_digits(tmp_path, monkeypatch, capsys):
@@ -224,12 +247,11 @@ def test_tagger(tmp_path, monkeypatch, capsys):
     "content, message",
     [
         ("", "at least one sentence"),
-        ("1 the DET", "line 1: expected a word's number"),
-        (conllu("a/_"), "line 3: expected a tag"),
+        ("1 the DET", "expected CoNLL-U"),
+        ("1\tthe\t_\tDET", "sentence 1: expected word 1 with 10 fields"),
+        (conllu("a/X/0", "a/_"), "sentence 2, word 1: expected a tag"),
         (b"\xff\xfe", "UTF-8"),
-        (conllu("a/X"), "line 3: expected a head's number"),
-        (conllu("a/X/0 b/X/3 c/X/2"), "line 3: expected heads that form a tree"),
-        (conllu("a/X/0 b/X/7"), "line 3: expected heads that form a tree"),
+        *((conllu(words), "sentence 1: expected heads") for words in ("a/X", "a/X/0 b/X/3 c/X/2", "a/X/0 b/X/7")),
     ],
 )
 def test_bad_treebanks_are_named(tmp_path, content, message):
