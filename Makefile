@@ -2,6 +2,7 @@
 PYTHON ?= python3
 # ON, OFF, or AUTO: build the GPU kernels if there are a driver and nvcc.
 SPARRING_CUDA ?= AUTO
+SPARRING_CUDA_OPTIMISE ?= ON
 SPARRING_WERROR ?= OFF
 SPARRING_TESTS := OFF
 SPARRING_CPU_ISAS := all
@@ -37,6 +38,7 @@ test-build: .venv/dev.ready install
 
 run-tests:
 	@set -e; info=$$($(BIN)/sparring info); echo "$$info"; \
+	export SPARRING_TEST_REFERENCES=$$(mktemp -d); trap 'rm -rf "$$SPARRING_TEST_REFERENCES"' EXIT; \
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --exclude-regex unit; \
 	$(PYTEST) -m glue; \
 	isas=$$(echo "$$info" | $(AVAILABLE_ISAS)); test -n "$$isas"; \
@@ -65,7 +67,7 @@ sanitized-build:
 
 install: .venv/demo.ready
 	$(PIP_INSTALL) $(BUILD_OPTIONS) . --config-settings=build-dir=$(BUILD) \
-	  $(foreach name,SPARRING_CUDA SPARRING_CPU_ISAS SPARRING_TESTS SPARRING_WERROR,$(DEFINE)$(name)=$($(name)))
+	  $(foreach name,CUDA CUDA_OPTIMISE CPU_ISAS TESTS WERROR,$(DEFINE)SPARRING_$(name)=$(SPARRING_$(name)))
 
 # One manylinux wheel in dist/, for every CPU and GPU. PyTorch brings its own libraries.
 wheel: .venv/wheel.ready

@@ -23,19 +23,22 @@ def flags_for(command: list[str], source: str) -> list[str]:
 
 
 def tidy(source: str, flags: list[str]) -> bool:
-    run = subprocess.run(["clang-tidy", "--quiet", source, "--", *flags], capture_output=True, text=True)
+    command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", source, "--", *flags]
+    run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode:
         print(run.stdout or run.stderr, flush=True)
     return run.returncode == 0
 
 
 def main() -> int:
-    entries = json.loads(Path(sys.argv[1], "compile_commands.json").read_text())
+    build = Path(sys.argv[1]).resolve()
+    entries = json.loads((build / "compile_commands.json").read_text())
+    folders = (build / "joined", ROOT / "src", ROOT / "tests", ROOT / "examples")
     # A file that is compiled once for each instruction set is checked for the last.
     jobs = {
         entry["file"]: flags_for(shlex.split(entry["command"]), entry["file"])
         for entry in entries
-        if any(Path(entry["file"]).is_relative_to(ROOT / folder) for folder in ("src", "tests", "examples"))
+        if any(Path(entry["file"]).is_relative_to(folder) for folder in folders)
     }
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         passed = list(pool.map(tidy, jobs, jobs.values()))

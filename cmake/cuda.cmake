@@ -64,6 +64,9 @@ function(sparring_cuda_objects name architectures)
   target_compile_options(sparring_${name} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
     "$<$<CONFIG:Release>:-Xcompiler=-O2>"
     "$<$<BOOL:${SPARRING_WERROR}>:-Werror=all-warnings>")
+  if(NOT SPARRING_CUDA_OPTIMISE AND toolkit VERSION_GREATER_EQUAL 12.9)
+    target_compile_options(sparring_${name} PRIVATE --Ofast-compile=max -Xcompiler=-O0)
+  endif()
   sparring_gencode_options(gencode_options "${architectures}")
   target_compile_options(sparring_${name} PRIVATE ${gencode_options})
   target_sources(sparring_cuda PRIVATE $<TARGET_OBJECTS:sparring_${name}>)

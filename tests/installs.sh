@@ -1,23 +1,24 @@
 #!/usr/bin/env bash
-# Installs the last commit in new environments outside the checkout, as a wheel built from the source distribution and
-# straight from git, and runs the demo in each. It takes two whole builds, so CI leaves it out.
+# Installs Sparring in a new environment outside the checkout, and runs the demo there: from the wheel that `make wheel`
+# left in dist/, with no compiler on the path, and from the last commit by its git URL. CI leaves this out.
 set -euo pipefail
 repository=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
+wheel=$(ls "$repository"/dist/sparring-*manylinux*.whl)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-git clone --quiet "$repository" source
-cp source/examples/{hmm_demo,text_files}.py .
+cp "$repository"/examples/{hmm_demo,text_files}.py .
+python3 -m venv user
 
-python3 -m venv tools
-tools/bin/pip install --quiet build
-tools/bin/python -m build --outdir dist source >build.log || { cat build.log; exit 1; }
-rm -rf source
+run_demo() {
+  PATH=$work/user/bin sparring info
+  PATH=$work/user/bin python hmm_demo.py --steps 100
+}
 
-for package in dist/sparring-*-py3-none-*.whl "git+file://$repository"; do
-  echo "== $package"
-  python3 -m venv --clear user
-  user/bin/pip install --quiet "$package" beautifulsoup4
-  user/bin/sparring info
-  user/bin/python hmm_demo.py --steps 100
-done
+echo "== $wheel"
+PATH=$work/user/bin pip install --quiet --no-compile --only-binary :all: "$wheel" charset-normalizer
+run_demo
+
+echo "== git+file://$repository"
+user/bin/pip install --quiet --force-reinstall --no-deps "git+file://$repository"
+run_demo
