@@ -287,10 +287,10 @@ struct WeightTiles<Loading::bitmap, Element, Shape, Mma> {
       copier.copy_run(stage + group * kGroupBytes, tiles_of(sources, top, group) + step, sizeof(BitmapTile));
       const uint64_t source = __shfl_sync(kWholeWarp, copies_[group].source, turn);
       const int bytes = __shfl_sync(kWholeWarp, copies_[group].bytes, turn);
-      if (bytes != 0) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): only integers can be shuffled
+      // NOLINTBEGIN(performance-no-int-to-ptr): only integers can be shuffled
+      if (bytes != 0)
         copier.copy_run(stage + group * kGroupBytes + sizeof(BitmapTile), reinterpret_cast<const void*>(source), bytes);
-      }
+      // NOLINTEND(performance-no-int-to-ptr)
     }
   }
 
