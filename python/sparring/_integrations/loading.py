@@ -8,7 +8,7 @@ import gc
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ def _from_pretrained(original: Callable[..., Any], *args: Any, **options: Any) -
 
 def _finalize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     model, settings, found, *_ = inspect.signature(original).bind(*args, **kwargs).args
-    left_over = [key for key in found.unexpected_keys if _shows_a_sparse_layer(model, key, found.unexpected_keys)]
+    left_over = _keys_of_sparse_layers(model, found.unexpected_keys)
     if left_over and _OPTIONS.get() is not None and not isinstance(settings.hf_quantizer, SparringQuantizer):
         if settings.hf_quantizer is None:
             raise _NeedsMethod
@@ -72,20 +72,18 @@ def _finalize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _shows_a_sparse_layer(model: nn.Module, key: str, unexpected: Any) -> bool:
-    module, _, name = key.rpartition(".")
-    if name == "compressed":
-        return f"{module}.bitmask" in unexpected
-    return name == "mask" and isinstance(_module_of(model, module), layers.linear_classes())
+def _keys_of_sparse_layers(model: Any, unexpected: Collection[str]) -> list[str]:
+    modules, prefix = dict(model.named_modules(remove_duplicate=False)), f"{model.base_model_prefix}."
 
+    def shows_one(key: str) -> bool:
+        path, _, name = key.rpartition(".")
+        if name == "compressed":
+            return f"{path}.bitmask" in unexpected
+        # A base model may be loaded from the save of one with a head, and the other way round.
+        guesses = (modules[guess] for guess in (path, path.removeprefix(prefix), prefix + path) if guess in modules)
+        return name == "mask" and isinstance(next(guesses, None), layers.linear_classes())
 
-def _module_of(model: nn.Module, name: str) -> nn.Module | None:
-    """A base model may be loaded from the save of one with a head, and the other way round."""
-    prefix = f"{model.base_model_prefix}."
-    modules = dict(model.named_modules(remove_duplicate=False))
-    return next(
-        (modules[guess] for guess in (name, name.removeprefix(prefix), prefix + name) if guess in modules), None
-    )
+    return [key for key in unexpected if shows_one(key)]
 
 
 @register_quantization_config(METHOD)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from sparring._integrations import wrap_once
@@ -86,6 +86,14 @@ def _load_in_peft(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return original(*call.args, **call.kwargs)
 
 
+def _record_in(file: str) -> Mapping[str, Tensor]:
+    """Leaves the adapter's own weights unread where the format allows."""
+    if not file.endswith(".safetensors"):
+        return dict(torch.load(file, "cpu", weights_only=True))
+    with safe_open(file, "pt") as tensors:
+        return {key: tensors.get_tensor(key) for key in tensors.keys() if key.endswith(_KEY)}  # noqa: SIM118
+
+
 def _load_in_transformers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     model, state, files = (given.get(name) for name in ("model", "state_dict", "checkpoint_files"))
@@ -93,7 +101,7 @@ def _load_in_transformers(original: Callable[..., Any], *args: Any, **kwargs: An
         return original(*args, **kwargs)
     _check(model, state or {})
     for file in files or ():
-        _check(model, load_file(file) if file.endswith(".safetensors") else torch.load(file, "cpu", weights_only=True))
+        _check(model, _record_in(file))
     results = original(*args, **kwargs)
     unexpected = (results[0] if isinstance(results, tuple) else results).unexpected_keys
     unexpected.difference_update([key for key in unexpected if key.endswith(_KEY)])
