@@ -3,7 +3,9 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
+#include <stdexcept>
 #include <vector>
 
 #include "cuda/linear/plan.h"
@@ -28,6 +30,16 @@ struct Packed {
 
 View floats(const std::vector<float>& data, std::initializer_list<int64_t> sizes) {
   return {data.data(), DType::float32, sizes};
+}
+
+TEST(Linear, CheckPackedRefusesADamagedPattern) {
+  const std::vector<float> dense{1, 0, 0, 2, 0, 3, 0, -4, -5, 0, 6, 0};
+  for (const Format format : {Format::sparse24, Format::bitmap}) {
+    Packed packed(format, DenseWeight{floats(dense, {2, 6})}, 2, 6);
+    EXPECT_NO_THROW(check_packed({}, packed.weight));
+    std::ranges::fill(packed.pattern, uint8_t{255});
+    EXPECT_THROW(check_packed({}, packed.weight), std::invalid_argument);
+  }
 }
 
 TEST(Linear, PacksMultipliesStoresAndDifferentiates) {
