@@ -61,10 +61,11 @@ struct CheckedExperts {
   // Calls run(first token, tokens) on runs whose scratch memory is bounded.
   template <class Run>
   void in_chunks(const Run& run) const {
-    constexpr int64_t kBudget = int64_t{1} << 30;
+    // Each run reads all the weights, and ends each expert with a tile that is not full.
+    const int64_t budget = at_least(int64_t{1} << 30, bytes_of(up) + bytes_of(down));
     const int64_t per_route = size_of(dtype) * (x.columns + up.weight.rows + down.weight.columns + 4 * kAlignedRow);
     const int64_t most =
-        at_least<int64_t>(at_most(kBudget / per_route, kMostRoutes) / at_least<int64_t>(slots.slots, 1), 1);
+        at_least<int64_t>(at_most(budget / per_route, kMostRoutes) / at_least<int64_t>(slots.slots, 1), 1);
     const int64_t length = ceil_div(x.rows, at_least<int64_t>(ceil_div(x.rows, most), 1));
     for (int64_t first = 0; first < x.rows; first += length) run(first, at_most(length, x.rows - first));
   }
@@ -77,6 +78,10 @@ struct CheckedExperts {
   Gate slots;
 
  private:
+  static int64_t bytes_of(const Projection& own) {
+    return own.codes ? own.codes.bytes.count() : own.weight.count() * size_of(own.weight.dtype);
+  }
+
   [[nodiscard]] Projection projection(std::array<const char*, 3> names, const ExpertProjection& given, Axis experts,
                                       Axis rows, Axis columns) const {
     const bool is_mxfp4 = given.weight.dtype == DType::uint8;

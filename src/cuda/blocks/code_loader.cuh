@@ -1,12 +1,12 @@
 // How a step of a tile's codes gets to shared memory, and from there to the consumers' fragments.
 //
 // A stage has padded lines of codes, and a factor for each line and each 32 positions. A tile's outputs are four boxes
-// of
-// 32. Whichever way the lines run, a consumer's two rows are adjacent outputs.
+// of 32. Whichever way the lines run, a consumer's two rows are adjacent outputs.
 #pragma once
 
 #include "cuda/blocks/formats.cuh"
 #include "cuda/blocks/weight_loaders.cuh"
+#include "cuda/ptx/hints.cuh"
 
 namespace sparring::cuda::blocks {
 
@@ -89,9 +89,13 @@ class CodeLoader {
         }
       };
       if constexpr (Alignment > 0) {
-        for_each_piece([&](int, unsigned own_target, int line, int count) {
-          copy_codes<Alignment>(own_target, line_after(start, line, static_cast<int>(codes_.bytes.row_stride)),
-                                count > 0);
+        const void* sources[kOwn];
+        for_each_piece([&](int n, unsigned, int line, int) {
+          sources[n] = line_after(start, line, static_cast<int>(codes_.bytes.row_stride));
+        });
+        const unsigned zero = Alignment == 16 ? zero_after(sources) : 0;
+        for_each_piece([&](int n, unsigned own_target, int, int count) {
+          copy_codes<Alignment>(own_target + zero, sources[n], count > 0);
         });
       } else {
         RaggedPiece pieces[kOwn];

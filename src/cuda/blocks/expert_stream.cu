@@ -1,15 +1,9 @@
 // Experts with few tokens, whose cost is their weights' bytes. Every multiprocessor reads a share of each expert, and
 // there is no routing kernel: a block has a route, and goes on if that is the first of a few with one expert.
-#include "cuda/blocks/formats.cuh"
-#include "cuda/blocks/kernels.cuh"
-#include "cuda/ptx/hints.cuh"
+#include "cuda/blocks/stream_batches.cuh"
 
 namespace sparring::cuda::blocks {
 namespace {
-
-constexpr int kStreamWarps = 4;
-// A warp has 16 rows, and this many bytes of each in flight: a lane has a piece in each of kPieces runs of 64.
-constexpr int kPieces = 4, kBatchBytes = kPieces * 64;
 
 // Stands for a format where the weight has x's type.
 template <class Half>
@@ -34,27 +28,6 @@ struct StreamedProduct {
 
   [[nodiscard]] SPARRING_INLINE bool is_gated() const { return is_first && formula.gate != GateRows::none; }
 };
-
-__device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-__device__ __forceinline__ void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Zeros, unless it `exists`.
-__device__ __forceinline__ uint4 load_once(const uint8_t* piece, bool exists) {
-  uint4 words{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-      : "l"(piece), "r"(static_cast<int>(exists)));
-  return words;
-}
 
 // Lists the routes from this one on that share its expert, with -1 beyond them. Returns the expert, or -1 if there is
 // none or an earlier route lists this one.
@@ -113,47 +86,11 @@ __device__ __forceinline__ void finish(const StreamedProduct& job, int expert, i
   }
 }
 
-// A lane's pairs of weights from one piece. Those of float8 are not scaled.
-template <class Format, bool MayBeLarge, int Pairs>
-__device__ __forceinline__ void widen_piece(uint32_t (&pairs)[Pairs], uint4 piece, uint32_t factor) {
-  const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-  for (int n = 0; n < Pairs; ++n) {
-    const uint32_t word = words[n * 4 / Pairs];
-    if constexpr (Format::kInByte == 2) {
-      pairs[n] = Format::template widen<MayBeLarge>(
-          permuted(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f, 0x8480 + 0x0101 * (n % 4)), factor, factor);
-    } else if constexpr (Format::kInByte == 1) {
-      pairs[n] = Format::widen_exactly(word >> n % 2 * 16);
-    } else {
-      pairs[n] = word;
-    }
-  }
-}
-
-// Zeros stand for the elements from `remaining` on, of which only those in a row's last piece are read.
-template <int Pairs, bool IsRagged, class Element>
-__device__ __forceinline__ void read_inputs(uint32_t (&pairs)[Pairs], const Element* x, int remaining) {
-#pragma unroll
-  for (int n = 0; n < Pairs; n += 4) {
-    const auto run =
-        remaining > (IsRagged ? 2 * n : 0) ? load_run<4>(reinterpret_cast<const uint32_t*>(x) + n) : Quad<uint32_t>{};
-#pragma unroll
-    for (int k = 0; k < 4; ++k) pairs[n + k] = run.item[k];
-  }
-  if (IsRagged && remaining < 2 * Pairs && remaining > 0) {
-#pragma unroll
-    for (int n = 0; n < Pairs; ++n) pairs[n] &= __funnelshift_lc(~0U, 0, 16 * max(remaining - 2 * n, 0));
-  }
-}
-
-// The order of the terms within a batch is free, as long as x's is the same. So a lane's pieces are its fragments.
 template <class Format, bool IsRagged>
 __global__ void __launch_bounds__(kStreamWarps* kWarp, blocks_at_once(Format::kInByte > 0))
     expert_stream_kernel(const __grid_constant__ StreamedProduct job) {
   using Element = typename Format::Element;
-  constexpr bool kIsQuantized = Format::kInByte > 0, kIsFloat8 = Format::kInByte == 1;
-  constexpr int kPairs = kIsQuantized ? 8 * Format::kInByte : 4;  // in a piece
+  constexpr bool kIsQuantized = Format::kInByte > 0;
   __shared__ int all_members[kStreamWarps][kStreamedMembers];
   __shared__ float4 parts[kStreamWarps][kWarp];
   // The second product starts once the first has waited, so it may read all but the first's results at once.
@@ -163,9 +100,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, blocks_at_once(Format::kI
   if (expert < 0) return;
 
   const AnyMatrices& weight = job.projection.weight;
-  const Codes& codes = job.projection.codes;
-  const int part = warp & ((1 << job.split_bits) - 1),
-            bytes = static_cast<int>(kIsQuantized ? codes.bytes.columns : 2 * weight.columns);
+  const int part = warp & ((1 << job.split_bits) - 1);
   const int tile = ((blockIdx.x - route * job.route_blocks) * kStreamWarps + warp) >> job.split_bits;
   const auto inner = static_cast<int>(job.out.columns);
   const int unit = tile * (job.is_gated() ? 8 : 16) + lane() / 4;
@@ -176,100 +111,24 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, blocks_at_once(Format::kI
                       unit >= inner ? INT32_MAX
                       : alternates  ? 2 * unit + 1
                                     : unit + (job.is_gated() ? inner : 8)};
-  const uint8_t* lines[2];
-  [[maybe_unused]] const char* scale_rows[2];
+  StreamShare<Element> share{
+      .first = part * kBatchBytes, .step = kBatchBytes << job.split_bits, .awaits_inputs = !job.is_first};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = min(rows[half], static_cast<int>(weight.rows) - 1);
-    lines[half] = static_cast<const uint8_t*>(weight.data) + weight.offset(expert, row, 0) * (kIsQuantized ? 1 : 2);
-    if constexpr (kIsQuantized) scale_rows[half] = Format::scales_of(codes, expert, row);
+    share.lines[half] =
+        static_cast<const uint8_t*>(weight.data) + weight.offset(expert, row, 0) * (kIsQuantized ? 1 : 2);
+    if constexpr (kIsQuantized) share.scale_rows[half] = Format::scales_of(job.projection.codes, expert, row);
   }
-  const int member = all_members[warp][lane() / 4];
-  const Element* const x =
-      &job.in.as<const Element>()(0, job.is_first ? max(member, 0) / static_cast<int>(job.slots.slots) : member, 0);
+  if (const int member = all_members[warp][lane() / 4]; member >= 0)
+    share.x = &job.in.as<const Element>()(0, job.is_first ? member / static_cast<int>(job.slots.slots) : member, 0);
 
   uint32_t sums[4] = {};
-  const int step = kBatchBytes << job.split_bits;
-#pragma unroll 1
-  for (int first = part * kBatchBytes; first < bytes; first += step) {
-    const int own = first + lane() % 4 * 16;
-    const auto position_of = [&](int n) { return (own + n * 64) / 16 * 2 * kPairs; };
-    const auto for_each_piece = [&](const auto& visit) {
-#pragma unroll
-      for (int n = 0; n < 2 * kPieces; ++n) {
-        const int byte = own + n / 2 * 64;
-        visit(n / 2, n % 2, lines[n % 2] + byte * (IsRagged ? weight.column_stride : 1), bytes - byte);
-      }
-    };
-    uint4 pieces[kPieces][2];
-    [[maybe_unused]] RaggedPiece ragged[kPieces][2];
-    for_each_piece([&](int n, int half, const uint8_t* piece, int remaining) {
-      IsRagged ? ragged[n][half].start(piece, remaining, weight.column_stride)
-               : void(pieces[n][half] = load_once(piece, remaining > 0));
-    });
-    // Widening mxfp4 takes as long as the wait for memory, so the two overlap.
-    if (const int later = first + step + lane() % 2 * 128; Format::kInByte == 2 && !IsRagged && later < bytes)
-      prefetch((lane() / 2 % 2 == 0 ? lines[0] : lines[1]) + later);
-    // Two pieces of float8 make up a block with one scale, which is applied to their sums.
-    constexpr int kShare = kIsFloat8 ? 2 : 1;
-    uint32_t scales[kPieces / kShare][2] = {};
-    if constexpr (kIsQuantized) {
-#pragma unroll
-      for (int n = 0; n < 2 * kPieces / kShare; ++n)
-        scales[n / 2][n % 2] =
-            Format::stored_scale(codes, scale_rows[n % 2], min(position_of(n / 2 * kShare), codes.length - 1));
-    }
-    if (!job.is_first && first < step) await_inputs();
-    if (first + step >= bytes) let_next_kernel_start();
-    if constexpr (IsRagged) {
-      for_each_piece([&](int n, int half, const uint8_t* piece, int remaining) {
-        pieces[n][half] = ragged[n][half].finish(piece, remaining, weight.column_stride);
-      });
-    }
-    uint32_t inputs[kPieces][kPairs];
-    const auto read_piece = [&](int n) {
-      read_inputs<kPairs, IsRagged>(inputs[n], x + position_of(n),
-                                    member < 0 ? 0 : static_cast<int>(weight.columns) - position_of(n));
-    };
-    // For mxfp4, the registers hold only half of a batch's inputs.
-    constexpr int kEarly = Format::kInByte == 2 ? kPieces / 2 : kPieces;
-#pragma unroll
-    for (int n = 0; n < kEarly; ++n) read_piece(n);
-    uint32_t unscaled[kPieces / 2][4] = {}, highest = 0;
-    if constexpr (kIsQuantized) {
-#pragma unroll
-      for (int n = 0; n < 2 * kPieces / kShare; ++n) {
-        highest = max(highest, scales[n / 2][n % 2]);
-        scales[n / 2][n % 2] = Format::factor(codes, scales[n / 2][n % 2]);
-      }
-    }
-    const auto multiply = [&]<bool MayBeLarge>() {
-#pragma unroll
-      for (int n = 0; n < kPieces; ++n) {
-        uint32_t pairs[2][kPairs];
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          widen_piece<Format, MayBeLarge>(pairs[half], pieces[n][half], scales[n / kShare][half]);
-#pragma unroll
-        for (int k = 0; k < kPairs; k += 2) {
-          mma<Element>(kIsFloat8 ? unscaled[n / 2] : sums, {pairs[0][k], pairs[1][k], pairs[0][k + 1], pairs[1][k + 1]},
-                       inputs[n][k], inputs[n][k + 1]);
-        }
-        if (n + kEarly < kPieces) read_piece(n + kEarly);
-      }
-    };
-    if constexpr (Format::kInByte == 2 && !IsRagged) {
-      __any_sync(kWholeWarp, Format::is_large(highest)) ? multiply.template operator()<true>()
-                                                        : multiply.template operator()<false>();
-    } else {
-      multiply.template operator()<true>();
-    }
-#pragma unroll
-    for (int n = 0; n < (kIsFloat8 ? 2 * kPieces : 0); ++n)
-      sums[n % 4] = __float_as_uint(__uint_as_float(sums[n % 4]) + __uint_as_float(unscaled[n / 4][n % 4]) *
-                                                                       __uint_as_float(scales[n / 4][n % 4 / 2]));
+  if constexpr (Format::kInByte == 2 && !IsRagged) {
+    add_staged_batches<Format>(sums, job.projection.codes, share);
+  } else {
+    add_batches<Format, IsRagged>(sums, job.projection, share);
   }
-
   parts[warp][lane()] = reinterpret_bits<float4>(uint4{sums[0], sums[1], sums[2], sums[3]});
   __syncthreads();
   if (part != 0) return;
@@ -308,8 +167,9 @@ void stream_product(const Call& call, const ExpertPass& pass, bool is_first, con
     });
   }
   with_format(codes, out.dtype, [&]<class Format>(Format) {
-    alignment_of(codes) == 16 && codes.length % 2 == 0 ? launch<expert_stream_kernel<Format, false>>(call, grid, job)
-                                                       : launch<expert_stream_kernel<Format, true>>(call, grid, job);
+    const bool is_whole = codes.length % 2 == 0 && (!codes.is_mxfp4() || codes.scales.column_stride == 1);
+    alignment_of(codes) == 16 && is_whole ? launch<expert_stream_kernel<Format, false>>(call, grid, job)
+                                          : launch<expert_stream_kernel<Format, true>>(call, grid, job);
   });
 }
 

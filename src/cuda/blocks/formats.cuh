@@ -82,19 +82,22 @@ struct Mxfp4 {
   __device__ __forceinline__ static uint32_t stored_scale(const Codes& codes, const char* of_line, unsigned position) {
     return __ldg(reinterpret_cast<const uint8_t*>(of_line) + position / kMxfp4Block * codes.scales.column_stride);
   }
+  template <bool MayBeLarge = true>
   __device__ __forceinline__ static uint32_t factor(const Codes& /*codes*/, uint32_t stored) {
-    const uint32_t first = min(stored, 128U) + (kIsBrain ? 126 : 14), second = max(stored, 128U) - 1;
+    const uint32_t first = (MayBeLarge ? min(stored, 128U) : stored) + (kIsBrain ? 126 : 14);
+    if (!MayBeLarge) return pack_pair<Element>(__uint_as_float(first << 23), __uint_as_float(first << 23));
+    const uint32_t second = max(stored, 128U) - 1;
     return pack_pair<Element>(__uint_as_float(first << 23),
                               stored == 255 ? kNaN<float> : __uint_as_float(second << 23));
   }
 
-  // The second number is 1 unless the scale is large.
+  // The second number is 1 unless the scale is large. Without `MayBeLarge`, a factor is the first number twice.
   __device__ __forceinline__ static bool is_large(uint32_t stored) { return stored > 128; }
 
   template <bool MayBeLarge = true>
   __device__ __forceinline__ static uint32_t widen(uint32_t pair, uint32_t low, uint32_t high) {
     const uint32_t small = kIsBrain ? pair * 0x1040 & 0x81c081c0 : (pair * 0x200 | pair * 0x1000) & 0x8e008e00;
-    const uint32_t scaled = multiply_pairs<Element>(small, __byte_perm(low, high, 0x5410));
+    const uint32_t scaled = multiply_pairs<Element>(small, MayBeLarge ? __byte_perm(low, high, 0x5410) : low);
     return MayBeLarge ? multiply_pairs<Element>(scaled, __byte_perm(low, high, 0x7632)) : scaled;
   }
 

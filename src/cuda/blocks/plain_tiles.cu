@@ -109,8 +109,9 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 4 : 2)
   const int own_line = threadIdx.x / kDepth<T>;
   const auto x = problem.x.as<const T>();
   const auto across = static_cast<unsigned>(problem.choices.in.blocks);
-  for (unsigned item = blockIdx.x, count = tiles.count(); item < count; item += gridDim.x) {
-    const GroupTile tile = tiles[item];
+  const TileList::Counts counts = tiles.counts();
+  for (unsigned item = blockIdx.x; item < counts.all; item += gridDim.x) {
+    const GroupTile tile = tiles.at(counts, item);
     const auto weight = problem.weight.at(tile.group / across, tile.group % across).template as<const T>();
     const int columns = min(kColumns, static_cast<int>(weight.rows) - tile.left);
     int sources[kRows / kLineStep];

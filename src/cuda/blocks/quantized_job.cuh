@@ -62,31 +62,19 @@ struct QuantizedJob
  private:
   template <int Alignment>
   __device__ __forceinline__ void load_tiles(Memory& ring) const {
-    constexpr int kLines = Shape::kTokens / 16;
-    const auto depth = static_cast<int>(x.columns), pitch = static_cast<int>(2 * x.row_stride);
+    const auto depth = static_cast<int>(x.columns);
     typename Base::Queue queue(tiles.taken());
-    for (const unsigned count = tiles.count(); queue.item() < count; queue.advance()) {
-      const GroupTile tile = tiles[queue.item()];
+    for (const TileList::Counts counts = tiles.counts(); queue.item() < counts.all; queue.advance()) {
+      const GroupTile tile = tiles.at(counts, queue.item());
       typename Loader::template Producer<Alignment> loader(codes, order, tile.group, tile.left);
-      int rows[kLines];
-#pragma unroll
-      for (int n = 0; n < kLines; ++n) {
-        const Member<float>& member = members[tile.begin + min(own_line() + 16 * n, tile.count - 1)];
-        rows[n] = *(tiles.is_second ? &member.target : &member.source);
-      }
+      const GatheredRows<Element, Shape::kTokens> rows(x, members, tile, tiles.is_second);
 #pragma unroll 1
       for (int first = 0; first < depth; first += kStepDepth, ring.advance()) {
-        if (first + kStepDepth >= depth) queue.ask_for_next();
+        queue.ask_near_end(first, depth);
         ring.await_empty();
         if (leads_team() && first == 0) note(ring) = tile;
         loader.load(ring.data() + Shape::Panel::kBytes, first);
-        const int column = first + 8 * own_piece();
-        const Element* piece = x.data + (column < depth ? column : 0);
-#pragma unroll
-        for (int n = 0; n < kLines; ++n) {
-          if (n % 2 == 0 && 16 * n >= tile.count) break;
-          copy_or_clear(own_place(ring.data(), n), line_after(piece, rows[n], pitch), column < depth);
-        }
+        rows.template copy<kChunk>(ring.data(), first);
         arrive_after_copies(ring.full_barrier());
       }
     }

@@ -43,11 +43,16 @@ struct TileList {
   // A band's members are shared out evenly in multiples of this, if it is not 0.
   int even_step = 0;
 
-  [[nodiscard]] __device__ __forceinline__ unsigned count() const { return counters[0] * across; }
+  struct Counts {
+    unsigned all, light, share;
+  };
+  [[nodiscard]] __device__ __forceinline__ Counts counts() const {
+    return {counters[0] * across, counters[3] * across, static_cast<unsigned>(counters[4])};
+  }
   [[nodiscard]] __device__ __forceinline__ int* taken() const { return counters + (is_second ? 2 : 1); }
-  __device__ __forceinline__ GroupTile operator[](unsigned item) const {
-    const unsigned light = counters[3] * across, share = counters[4], earlier = __umulhi(item, share);
-    item = __umulhi(item + 1, share) > earlier ? count() - light + earlier : item - earlier;
+  [[nodiscard]] __device__ __forceinline__ GroupTile at(const Counts& counts, unsigned item) const {
+    const unsigned earlier = __umulhi(item, counts.share);
+    item = __umulhi(item + 1, counts.share) > earlier ? counts.all - counts.light + earlier : item - earlier;
     const Band band = bands[item / across];
     const unsigned within = item - band.first_tile * across;
     const unsigned height = ceil_div(band.count, size.members);

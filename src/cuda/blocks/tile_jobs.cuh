@@ -5,6 +5,7 @@
 #include "cuda/blocks/epilogue.cuh"
 #include "cuda/blocks/weight_loaders.cuh"
 #include "cuda/gemm/pipeline.cuh"
+#include "cuda/ptx/hints.cuh"
 
 namespace sparring::cuda::blocks {
 
@@ -41,8 +42,14 @@ struct QueuedJob {
     __device__ __forceinline__ explicit Queue(int* taken) : taken_(taken) { item_ = blockIdx.x; }
     __device__ __forceinline__ unsigned item() const { return item_; }
     // Once for each item, and early enough to hide the wait.
+    // The compiler would make a warp wait for an `atomicAdd` on the spot.
     __device__ __forceinline__ void ask_for_next() {
-      if (leads()) next_ = atomicAdd(taken_, 1);
+      if (leads()) next_ = atomicInc(reinterpret_cast<unsigned*>(taken_), INT32_MAX);
+    }
+    // The same, at each step of an item of that depth.
+    __device__ __forceinline__ void ask_near_end(int first, int depth) {
+      constexpr int kStepsEarly = 3;
+      if (first == max((depth - 1) / kStepDepth - kStepsEarly, 0) * kStepDepth) ask_for_next();
     }
     __device__ __forceinline__ void advance() {
       unsigned& passed = other().next_items[parity_ ^= 1];
@@ -63,6 +70,42 @@ struct QueuedJob {
   __device__ __forceinline__ static Other& other() { return *Memory::template other<Other>(); }
   __device__ __forceinline__ static Note& note(const Memory& ring) { return other().notes[ring.stage()]; }
   __device__ __forceinline__ static bool leads_team() { return threadIdx.x % kGroupThreads == 0; }
+};
+
+// A producer's share of a tile's rows of x. It runs alone on its scheduler, so a step's instructions count.
+template <class Element, int Members>
+class GatheredRows {
+ public:
+  __device__ __forceinline__ GatheredRows(const Matrices<const Element>& x, const Member<float>* members,
+                                          const GroupTile& tile, bool is_second)
+      : count_(tile.count), remaining_(static_cast<int>(x.columns) - 8 * own_piece()) {
+#pragma unroll
+    for (int n = 0; n < Members / 16; ++n) {
+      const Member<float>& member = members[tile.begin + min(own_line() + 16 * n, tile.count - 1)];
+      starts_[n] = x.data + *(is_second ? &member.target : &member.source) * x.row_stride;
+      asm volatile("" : "+l"(starts_[n]));  // or the compiler multiplies again at each step
+    }
+  }
+
+  // Copies whole groups of AtOnce rows. Those beyond them keep whatever they held, which reaches no result.
+  template <int AtOnce>
+  __device__ __forceinline__ void copy(unsigned box, int first) const {
+    const unsigned column = first < remaining_ ? first + 8 * own_piece() : 0;
+#pragma unroll
+    for (int top = 0; top < Members; top += AtOnce) {
+      if (top > 0 && top >= count_) break;
+      const void* pieces[AtOnce / 16];
+#pragma unroll
+      for (int n = 0; n < AtOnce / 16; ++n) pieces[n] = starts_[top / 16 + n] + column;
+      const unsigned place = own_place(box, top / 16) + zero_after(pieces);
+#pragma unroll
+      for (int n = 0; n < AtOnce / 16; ++n) copy_or_clear(place + n * 16 * kPanelBytes, pieces[n], first < remaining_);
+    }
+  }
+
+ private:
+  const Element* starts_[Members / 16];
+  int count_, remaining_;
 };
 
 // Producers that wait for their own loads keep the tensor cores waiting too, so two teams take the steps in turn. More
@@ -88,40 +131,25 @@ struct ProductJob : ProductBase<Element, Shape, Mma, Loader> {
   Gated gate;
 
   __device__ __forceinline__ void produce(Memory& ring, int warp) const {
-    constexpr int kLines = Shape::kRows / 16;
     const auto x = problem.x.as<const Element>();
     const auto across = static_cast<unsigned>(problem.choices.in.blocks);
     const auto depth = static_cast<int>(x.columns);
     unsigned iteration = warp / 4;
     typename Base::Queue queue(tiles.taken());
-    for (const unsigned count = tiles.count(); queue.item() < count; queue.advance()) {
-      const GroupTile tile = tiles[queue.item()];
-      int rows[kLines];
-#pragma unroll
-      for (int n = 0; n < kLines; ++n) {
-        const Member<float>& member = members[tile.begin + min(own_line() + 16 * n, tile.count - 1)];
-        rows[n] = *(tiles.is_second ? &member.target : &member.source);
-      }
+    for (const TileList::Counts counts = tiles.counts(); queue.item() < counts.all; queue.advance()) {
+      const GroupTile tile = tiles.at(counts, queue.item());
+      const GatheredRows<Element, Shape::kRows> rows(x, members, tile, tiles.is_second);
       const int out_block = tile.group / across;
       const int in_block = tile.group % across;
 #pragma unroll 1
       for (int first = 0; first < depth; first += kStepDepth, ring.advance()) {
-        if (first + kStepDepth >= depth) queue.ask_for_next();
+        queue.ask_near_end(first, depth);
         if (iteration++ % kTeams != 0) continue;
         const auto claim_stage = [&] {
           ring.await_empty();
           if (leads_team() && first == 0) note(ring) = tile;
         };
-        const auto copy_x = [&] {
-          const int column = first + 8 * own_piece();
-          const Element* piece = x.data + (column < depth ? column : 0);
-          // Rows beyond the last member keep whatever they held, which reaches no result.
-#pragma unroll
-          for (int n = 0; n < kLines; ++n) {
-            if (own_line() + 16 * n < tile.count)
-              copy_or_clear(own_place(ring.data(), n), piece + rows[n] * x.row_stride, column < depth);
-          }
-        };
+        const auto copy_x = [&] { rows.template copy<32>(ring.data(), first); };
         const BlockStep step{out_block, in_block, tile.left, first};
         loader.load(ring.data() + kRightAt, ring.full_barrier(), step, claim_stage, copy_x);
         arrive_after_copies(ring.full_barrier());
@@ -205,16 +233,19 @@ struct OuterJob : QueuedJob<Element, Shape, Mma, OuterNote, 1, 12> {
       const OuterTile tile = tiles[queue.item()];
       if (tile.segment.group < 0) continue;
       const int end = tile.segment.end;
-      int2 rows[kLines];  // of x and of `grad`
+      // Those of x and of `grad`. A load comes back only after the copies before it, so it is a step ahead of them.
+      int2 next_rows[kLines];
       const auto look_up = [&](int first) {
 #pragma unroll
         for (int n = 0; n < kLines; ++n)
-          rows[n] = *reinterpret_cast<const int2*>(&members[max(min(first + own_line() + 16 * n, end - 1), 0)]);
+          next_rows[n] = *reinterpret_cast<const int2*>(&members[max(min(first + own_line() + 16 * n, end - 1), 0)]);
       };
       int first = tile.segment.begin;
       look_up(first);
       // A segment without members still takes a stage, for its note.
       do {
+        const auto rows = std::to_array(next_rows);
+        look_up(first + kStepDepth);
         ring.await_empty();
         if (leads_team() && first == tile.segment.begin) note(ring).tile = tile;
 #pragma unroll
@@ -230,7 +261,6 @@ struct OuterJob : QueuedJob<Element, Shape, Mma, OuterNote, 1, 12> {
         arrive_after_copies(ring.full_barrier());
         ring.advance();
         first += kStepDepth;
-        if (first < end) look_up(first);
       } while (first < end);
     }
     ring.await_empty();

@@ -19,7 +19,7 @@ class TmaLoader {
     const AnyMatrices lines = lines_of(weight);
     const int64_t sizes[] = {2 * lines.columns, lines.rows, choices.in.blocks, choices.out.blocks};
     const int64_t pitches[] = {2 * lines.row_stride, 2 * weight.in_stride, 2 * weight.out_stride};
-    map_ = map_array(lines.data, sizes, pitches, kBoxLines, kPanelBytes, true);
+    map_ = map_array(lines.data, sizes, pitches, kBoxLines, kPanelBytes, true, true);
   }
 
   template <class Claim, class Meanwhile>

@@ -16,6 +16,17 @@ __device__ __forceinline__ T* pinned(T* shared) {
       __cvta_shared_to_generic(static_cast<unsigned>(pinned(static_cast<int>(shared_address(shared))))));
 }
 
+// A 0 that is known only once all these even addresses are. A copy holds on to its address's registers for a while, and
+// ptxas would use the same ones for the next. If the copies depend on this, each has its own.
+template <int Count>
+__device__ __forceinline__ unsigned zero_after(const void* const (&addresses)[Count]) {
+  unsigned zero = 1;
+#pragma unroll
+  for (const void* address : addresses) zero &= static_cast<unsigned>(reinterpret_cast<uintptr_t>(address));
+  asm volatile("" : "+r"(zero));
+  return zero;
+}
+
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

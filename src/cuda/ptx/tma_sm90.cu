@@ -7,7 +7,7 @@
 namespace sparring::cuda {
 
 CUtensorMap map_array(const void* data, std::span<const int64_t> sizes, std::span<const int64_t> pitches, int box_rows,
-                      int box_bytes, bool swizzled) {
+                      int box_bytes, bool swizzled, bool reads_ahead) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const int element = swizzled ? 1 : 8;
   cuuint64_t counts[4] = {static_cast<cuuint64_t>(sizes[0] / element)};
@@ -25,7 +25,8 @@ CUtensorMap map_array(const void* data, std::span<const int64_t> sizes, std::spa
   const CUresult status =
       encode(&map, swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64, sizes.size(),
              const_cast<void*>(data), counts, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("sparring: CUDA could not describe an array to TMA: error " + std::to_string(status));
   }

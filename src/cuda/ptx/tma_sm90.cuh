@@ -10,9 +10,10 @@
 namespace sparring::cuda {
 
 // Up to 4 `sizes`, innermost first and that one in bytes, and a pitch in bytes for each of the others. Unswizzled boxes
-// move as 8-byte elements, because a side of a box has at most 256.
+// move as 8-byte elements, because a side of a box has at most 256. If it `reads_ahead`, L2 fetches 256 bytes of a row
+// at once, which memory delivers faster.
 CUtensorMap map_array(const void* data, std::span<const int64_t> sizes, std::span<const int64_t> pitches, int box_rows,
-                      int box_bytes, bool swizzled);
+                      int box_bytes, bool swizzled, bool reads_ahead = false);
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
