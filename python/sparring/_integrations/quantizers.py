@@ -7,6 +7,7 @@ from importlib import import_module
 from math import ceil
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
@@ -14,7 +15,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from sparring._integrations.formulas import formula_of
 from sparring._integrations.mxfp4_experts import Mxfp4Experts
-from sparring._integrations.saved_layers import saved_modules
+from sparring._integrations.saved_layers import saved_dtypes, saved_modules
 
 
 def install(library: Any) -> None:
@@ -72,11 +73,15 @@ class _Deciding:
 
 
 class Float8Quantizer(_Deciding, FineGrainedFP8HfQuantizer):
+    _has_bfloat16_scales = False
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # The first releases of transformers 5 cannot hand float8 experts to another implementation.
         is_offered = hasattr(import_module("transformers.integrations.finegrained_fp8"), "ALL_FP8_EXPERTS_FUNCTIONS")
         has_experts, block = is_offered and bool(_our_experts(model)), self.quantization_config.weight_block_size
-        saved = saved_modules(kwargs.get("checkpoint_files") or []) if has_experts else {}
+        files = (has_experts and kwargs.get("checkpoint_files")) or []
+        saved = saved_modules(files)
+        self._has_bfloat16_scales = saved_dtypes(files, "*.experts.*scale_inv") == {"BF16"}
         is_joined = bool(saved) and not any("down_proj_scale_inv" in names for names in saved.values())
         # Where the load joins the experts' tensors, it cannot join scales that have no axes.
         self._decide(has_experts and (block is not None or not is_joined))
@@ -94,6 +99,11 @@ class Float8Quantizer(_Deciding, FineGrainedFP8HfQuantizer):
         from sparring._integrations.float8_layers import Float8Experts, Float8Linear, quantized_tensors
 
         ours = {kind.__bases__[-1]: kind for kind in (Float8Experts, Float8Linear)}
+        for layer in _our_experts(model).values() if self._has_bfloat16_scales else ():
+            for name in [name for name in layer._parameters if name.endswith("scale_inv")]:
+                layer._parameters[name] = nn.Parameter(
+                    layer._parameters[name].to(torch.bfloat16)
+                )  # the load widened it
         for layer in model.modules():
             for parameter in quantized_tensors(layer):
                 parameter.requires_grad_(False)

@@ -1,5 +1,6 @@
-"""Finds the masked and compressed layers of a checkpoint, without reading their tensors."""
+"""Finds what layers a checkpoint has, without reading their tensors."""
 
+import fnmatch
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -36,3 +37,12 @@ def saved_modules(files: Iterable[Any], state: Mapping[str, Any] | None = None) 
         module, _, name = key.rpartition(".")
         found[module][name] = shape
     return dict(found)
+
+
+def saved_dtypes(files: Iterable[Any], pattern: str) -> set[str]:
+    """safetensors' names for the dtypes of the tensors whose keys match a glob."""
+    found: set[str] = set()
+    for file in (str(file) for file in files if str(file).endswith(".safetensors")):
+        with safe_open(file, "pt") as tensors:
+            found.update(tensors.get_slice(key).get_dtype() for key in fnmatch.filter(tensors.keys(), pattern))
+    return found

@@ -1,6 +1,7 @@
 """fp8 and mxfp4 checkpoints through `from_pretrained`."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def write_mxfp4(_folder):
     return wide, state, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 
 
-def write_float8(folder, inner=256, block=128):
+def write_float8(folder, inner=256, block=128, expert_scales=torch.float32):
     config = transformers.Qwen3MoeConfig(
         **SIZES, hidden_size=256, moe_intermediate_size=inner, num_experts=4, num_experts_per_tok=2
     )
@@ -38,7 +39,8 @@ def write_float8(folder, inner=256, block=128):
     state = dict(dense)
     for name in [name for name in state if name.endswith("_proj.weight")]:
         codes = state[name] = (dense[name] * 1000).to(FLOAT8)
-        scales = state[f"{name}_scale_inv"] = torch.rand([-(-size // block) for size in codes.shape if block]) / 500
+        scales = torch.rand([-(-size // block) for size in codes.shape if block]) / 500
+        scales = state[f"{name}_scale_inv"] = scales.to(expert_scales if "experts" in name else torch.float32)
         dense[name] = scaled(codes[None], scales[None])[0].float() if block else codes.float() * scales
     save_file(dense, folder / "model.safetensors")
     wide = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
@@ -60,7 +62,7 @@ def written(folder, write, **options):
     return folder, state, wide.eval()
 
 
-@pytest.fixture(params=[write_mxfp4, write_float8])
+@pytest.fixture(params=[write_mxfp4, write_float8, partial(write_float8, expert_scales=torch.bfloat16)])
 def checkpoint(request, tmp_path):
     return written(tmp_path, request.param)
 
