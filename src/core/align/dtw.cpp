@@ -137,7 +137,8 @@ class SeriesModel : public Items {
         0);
     call.fill(Matrices<int32_t>(Layout::row_major({1, 1, count}), clean), 0);
     kernels(call).run(call, {{source.batch, source.layers, layout.rows}, 1, 8.0 * static_cast<double>(features)},
-                      CopyPoints<T>{source, points, clean, is_cosine_ ? static_cast<int>(source.columns) + side : -1});
+                      CopyPoints<T>{source, points, clean, is_cosine_ ? static_cast<int>(source.columns) + side : -1,
+                                    side == 0 ? kInfinity<T> : -kInfinity<T>});
     kernels(call).run(
         call, {{1, 1, count}, source.rows},
         CountCleanSteps<T>{

@@ -20,6 +20,7 @@ struct CopyPoints {
   Matrices<T> points;  // [series, step, feature]
   int32_t* has_nan;    // starts as 0
   int zero_feature;    // where the cosine's zero vector has its 1, or -1 for another metric
+  T infinity;          // stands for both. The two sides' differ, so that a cost is infinite and never NaN
 
   template <class Team>
   SPARRING_INLINE void operator()(const Team& /*team*/, int64_t group, int64_t own, int64_t step) const {
@@ -30,7 +31,7 @@ struct CopyPoints {
     for (int64_t feature = 0; feature < points.columns; ++feature) {
       T x = feature < features ? source.load<T>(group, step, feature) : 0;
       if (zero_feature >= 0) x = size == 0 ? static_cast<T>(feature == zero_feature) : static_cast<T>(x / size);
-      points(series, step, feature) = x, is_bad |= is_nan(x);
+      points(series, step, feature) = is_infinite(x) ? infinity : x, is_bad |= is_nan(x);
     }
     if (is_bad) has_nan[series] = 1;
   }
@@ -201,6 +202,16 @@ struct PointGradient {
     T each[Width];
   };
 
+  // Brings differences whose squares leave the type's range back into it.
+  static constexpr T kRescale = static_cast<T>(sizeof(T) == 4 ? 0x1p96 : 0x1p768);
+
+  SPARRING_INLINE T sum_squares(const T* point, const T* other, T scale) const {
+    T squares = 0;
+    for (int64_t n = 0; n < result.columns; ++n)
+      squares = with_feature<ScalarMath<T>>(false, squares, (point[n] - other[n]) * scale);
+    return squares;
+  }
+
   SPARRING_INLINE Features sum_cells(int64_t item, int64_t step, const T* point, int64_t run, int64_t series) const {
     const Span reach = reaches(0, item, step);
     const Features mine = reinterpret_cast<const Features*>(point)[run];
@@ -210,14 +221,16 @@ struct PointGradient {
       const T* const other = &others.points.as<const T>()(series, place, 0);
       const Features theirs = reinterpret_cast<const Features*>(other)[run];
       if (weight == 0) continue;
+      T scale = 1;
       if (metric == Metric::euclidean) {
-        T squares = 0;
-        for (int64_t n = 0; n < result.columns; ++n) squares += (point[n] - other[n]) * (point[n] - other[n]);
+        T squares = sum_squares(point, other, 1);
+        if (squares < 1 / kRescale || is_infinite(squares))
+          squares = sum_squares(point, other, scale = squares < 1 ? kRescale : 1 / kRescale);
         weight = squares > 0 ? weight / std::sqrt(squares) : 0;
       }
       SPARRING_UNROLL
       for (int n = 0; n < Width; ++n) {
-        const T difference = mine.each[n] - theirs.each[n];
+        const T difference = (mine.each[n] - theirs.each[n]) * scale;
         sums.each[n] += weight * (metric != Metric::manhattan ? difference
                                   : difference > 0            ? 1
                                   : difference < 0            ? -1

@@ -153,6 +153,26 @@ def test_series_far_from_zero(device, metric, features):
     assert not grad(own, x)[0].any()
 
 
+@pytest.mark.parametrize("scale", [2.0**-80, 2.0**70])
+def test_a_euclidean_gradient_is_a_direction_at_any_scale(device, scale):
+    x, y = torch.randn(5, 3), torch.randn(1, 3)
+    scaled = (x * scale).requires_grad_()
+    got = grad(align.dtw(scaled, y * scale, metric="euclidean"), scaled)[0]
+    torch.testing.assert_close(got, (x - y) / (x - y).norm(dim=1, keepdim=True))
+
+
+@pytest.mark.parametrize("options", [{}, {"gamma": 1.0}, {"subsequence": True}, {"metric": "euclidean"}])
+@pytest.mark.parametrize("steps", [4, 40])
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_two_infinities_are_infinitely_far_apart(device, options, steps, is_tracked):
+    x, y = torch.randn(2, 40, steps, 2)
+    x[:, 1, 0] = y[:, 2, 0] = x[:, 3, 1] = INF
+    y[:, 3, 1] = -INF
+    got = align.dtw(x.requires_grad_(is_tracked)[:, None], y, **options)
+    assert (got == INF).all()
+    assert not (is_tracked and grad(got.sum(), x)[0].any())
+
+
 def test_a_tiny_gamma_is_plain_dtw(device):
     x, y = torch.randn(2, 3, 50, 2)
     for steps in (5, 50):
