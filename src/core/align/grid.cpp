@@ -60,7 +60,7 @@ class GridModel : public Items {
   }
 
   void find_totals(const Call& call, const Results& results, const SavedRows& saved) {
-    if (!saved && is_better_transposed()) transpose();
+    if (!saved && is_better_transposed()) transpose(call);
     walk_.results = results, walk_.decisions = decisions_in(saved, walk_);
     walk_exactly(call, walk_);
   }
@@ -68,7 +68,7 @@ class GridModel : public Items {
   void differentiate(const Call& call, const Results& results, const SavedRows& saved, const AnyMatrices& grad,
                      Planes out) {
     if (!saved && is_better_transposed()) {
-      transpose();
+      transpose(call);
       out = {out[0].transposed(), out[2].transposed(), out[1].transposed(), out[3].transposed()};
     }
     const bool has_gradients = out[0] || out[1] || out[2] || out[3];
@@ -132,13 +132,22 @@ class GridModel : public Items {
            shape.rows >= at_least(2 * shape.columns, kTall) &&
            shape.batch * ceil_div(shape.columns, kStrip) <= kFewStrips;
   }
-  void transpose() {
+  // Whether a GPU traces the best path's rows in less time than a flow takes to cross the columns.
+  [[nodiscard]] bool has_long_runs() const {
+    constexpr int64_t kColumnsInARow = 64;
+    const Shape shape = walk_.lattice.shape;
+    return !can_read_values() && !is_local() && walk_.kind == ValueKind::best && !walk_.lattice.is_small &&
+           shape.columns >= kColumnsInARow * (shape.rows + 2);
+  }
+  void transpose(const Call& call) {
     Lattice& lattice = walk_.lattice;
     std::swap(lattice.shape.rows, lattice.shape.columns);
     if (lattice.lengths) lattice.lengths.data += lattice.lengths.column_stride, lattice.lengths.column_stride *= -1;
     for (Plane& plane : walk_.planes) plane.cells = plane.cells.transposed();
     std::swap(walk_.planes[1], walk_.planes[2]);
     walk_.is_transposed = true;
+    if (AnyMatrices& scores = walk_.planes[0].cells; !scores.runs_along_rows())
+      scores = by_rows_ = call.copy_of(scores, scores.dtype);
   }
 
   [[nodiscard]] Planes planes(const AlignmentGrid::Parts& views, Use use) const {
@@ -154,14 +163,20 @@ class GridModel : public Items {
   // Writes all of the flow's results.
   void send_back(const Call& call, Flow flow) const {
     const Lattice& lattice = walk_.lattice;
+    const bool traces_runs = has_long_runs() && !flow.has_moves();
     // A CPU passes over the chunks that the best path misses.
-    const bool leaves_gaps =
-        lattice.lengths || lattice.band < kLongestSide || (flow.kind == ValueKind::best && can_read_values());
+    const bool leaves_gaps = lattice.lengths || lattice.band < kLongestSide || traces_runs ||
+                             (flow.kind == ValueKind::best && can_read_values());
     for (int plane = 0; plane < (is_local() ? 1 : kMostPlanes); ++plane) {
       const AnyMatrices& out = flow.out[plane];
-      if (leaves_gaps || plane > 0) call.fill(out, 0);
+      if (leaves_gaps || plane > 0) call.fill(out.runs_along_rows() ? out : out.transposed(), 0);
       if (out && lattice.lengths && is_float(out.dtype) && !can_read_values())
         kernels(call).run(call, {{1, 1, first.batch}, out.columns}, MarkBadItems{lattice, out});
+    }
+    if (traces_runs) {
+      constexpr int64_t kWholeTeam = 1024;
+      return kernels(call).run(call, {{1, 1, first.batch}, kWholeTeam},
+                               TraceRuns{lattice, flow.decisions, flow.grad, flow.out[0]});
     }
     if (!(is_local() && flow.has_moves())) return send_flow(call, flow);
 
@@ -173,6 +188,7 @@ class GridModel : public Items {
   }
 
   Wavefront walk_{};
+  Held<AnyMatrices> by_rows_;
 };
 
 }  // namespace align

@@ -64,6 +64,60 @@ struct DrawPaths {
   }
 };
 
+// The best path's flow through the cells of a long, low grid, where it is mostly runs of moves right. The team looks
+// for the end of a run in many cells at once. For each item; `cells` start as 0.
+struct TraceRuns {
+  Lattice lattice;
+  Decisions decisions;
+  AnyMatrices grad, cells;
+
+  template <class Team>
+  SPARRING_INLINE void operator()(const Team& team, int64_t /*matrix*/, int64_t /*row*/, int64_t item) const {
+    const Extent extent = lattice.extent(item);
+    const double flow = extent.is_empty() ? 0 : gradient_factor(grad, item, decisions.total(item));
+    if (flow == 0) return;
+    for (int row = extent.rows.end - 1, column = extent.columns.end - 1; row >= 0;) {
+      const int lane = row % kStrip, lag = lane + extent.lead();  // of a step behind its column
+      const int begin = extent.columns_of(row).begin + lag, last = column + lag;
+      if (last < begin) return;
+      // A member has a chunk's steps. It finds the last that the path enters from the row above, twice, and 1 for down.
+      const int chunk = at_least(last / kChunk - team.rank, begin / kChunk), top = chunk * kChunk + kChunk - 1;
+      const Decisions::Bits* const words = decisions.chunk<Decisions::Bits>(item, row / kStrip, chunk) + lane;
+      const unsigned down = words[kStrip], skipped = at_least(top - last, 0);
+      const unsigned entries = (down | ~unsigned{words[0]}) >> skipped << skipped;
+      const int bit = lowest_bit(entries);
+      const bool is_entered = bit < kChunk && top - bit >= begin;
+      const int entry = -team.lowest(is_entered ? -(2 * (top - bit) + static_cast<int>(down >> bit & 1)) : 1);
+
+      const int first = entry >= 0 ? entry / 2 : at_least((last / kChunk + 1 - team.size) * kChunk, begin);
+      fill(team, item, row, {first - lag, column + 1}, flow);
+      column = first - lag - (entry >= 0 && entry % 2 != 0 ? 0 : 1);
+      row -= entry >= 0 ? 1 : 0;
+    }
+  }
+
+ private:
+  SPARRING_INLINE static int lowest_bit(unsigned bits) {
+#ifdef __CUDA_ARCH__
+    return __ffs(static_cast<int>(bits)) - 1;
+#else
+    return __builtin_ctz(bits);
+#endif
+  }
+
+  template <class Team>
+  SPARRING_INLINE void fill(const Team& team, int64_t item, int row, Span columns, double flow) const {
+    if (cells.dtype == DType::boolean) {
+      uint8_t* const line = &cells.as<uint8_t>()(item, row, 0);
+      for (int column = columns.begin + team.rank; column < columns.end; column += team.size)
+        line[column * cells.column_stride] = flow > 0;
+    } else {
+      for (int column = columns.begin + team.rank; column < columns.end; column += team.size)
+        write(cells, item, row, column, flow);
+    }
+  }
+};
+
 // The plane of the move by which a path enters one of its cells, or 0 for the first cell.
 SPARRING_INLINE int move_into(const Matrices<const uint8_t>& path, int64_t item, int64_t row, int64_t column) {
   if (row > 0 && path(item, row - 1, column) != 0) return 1;

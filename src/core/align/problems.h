@@ -12,6 +12,7 @@ namespace align {
 struct MarkBadItems;
 struct SumGaps;
 struct DrawPaths;
+struct TraceRuns;
 struct ScorePaths;
 struct CountCells;
 struct FindOffsets;
@@ -72,7 +73,7 @@ struct FinishGradient;
 
 template <class... T>
 using RunnersFor =
-    Runners<MarkBadItems, SumGaps, DrawPaths, ScorePaths, CountCells, FindOffsets, ReadTargets, SortLabels,
+    Runners<MarkBadItems, SumGaps, DrawPaths, TraceRuns, ScorePaths, CountCells, FindOffsets, ReadTargets, SortLabels,
             ReduceLosses, ScoreFrames, OffsetFrames, SumFrameOffsets, PairLengths, FinishPairs, TracePaths,
             NormaliseFrames<T>..., CtcGradient<T>..., TransducerMoves<T>..., TransducerGradient<T>...,
             WalkSmallGrids<T>..., FlowThroughSmallGrids<T>..., CopyPoints<T>..., CountCleanSteps<T>...,

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import grad
 
 import alignments
 from alignments import assert_near, gradients, in_float64
@@ -217,6 +218,23 @@ def test_a_tall_grid_breaks_ties_as_on_a_cpu(device, band, has_moves):
     assert_same(got, results("cpu"))
     assert path[:, 0, 0].all()
     assert (best <= 0).all()
+
+
+@pytest.mark.parametrize("shape", [(9, 2000), (1500, 3), (1, 700), (34, 2400)])
+@pytest.mark.parametrize("options", [{}, {"band": 2}, {"down": None, "right": -1.0}, {"diagonal": None}])
+def test_a_path_of_long_runs_is_a_cpus(device, shape, options):
+    scores = torch.randint(-9, 1, (5, *shape)).float()
+    scores[3, :, 2] = -INF
+    lengths = torch.tensor([shape, (min(shape[0], 7), min(shape[1], 8)), (0, 2), shape, (1, 1)])
+
+    def results(place):
+        own = scores.to(place).requires_grad_()
+        best, path = align.viterbi(own, lengths=lengths.to(place), **options)
+        return [result.cpu() for result in (best, path, *grad(best, own, torch.arange(1.0, 6, device=place)))]
+
+    _, path, to_scores = got = results(device)
+    assert_same(got, results("cpu"))
+    assert_same(to_scores, path * torch.arange(1.0, 6, device="cpu")[:, None, None])
 
 
 def test_samples_follow_the_marginals_of_cells_and_moves(device):
