@@ -16,6 +16,7 @@ constexpr int kMostSteps = 9;
 constexpr int kMostColumns = 160;
 // Up to this depth, a thread recomputes its own outputs that fail, and no other kernel follows.
 constexpr int kFewSteps = 2;
+constexpr int kSector = 32 / sizeof(float);
 static_assert(kWarpRows == Hints::kRows);
 
 struct Problem {
@@ -148,6 +149,52 @@ __device__ __forceinline__ void save_pair(const Problem& problem, const Element*
   if (product.saved.sum) store_pair(product.saved.sum.data + offset, stride, sums, count, problem.stores_pairs);
 }
 
+// For a sum that fails the simple test. NaN marks an output that must be recomputed.
+__device__ __forceinline__ float certified(const Problem& problem, float value, float sum, float spans) {
+  return !problem.certificate.holds(sum, spans) ? kNaN<float> : sum > 0 ? value : -kInfinity<float>;
+}
+
+// L2 is slow to take parts of sectors. So where rows do not start on one, a warp's sums pass through shared memory, and
+// leave in runs of 32 that do. A run may reach back into the strip before its four.
+struct alignas(16) WarpStage {
+  static constexpr unsigned kColumns = kWarp + kSector;
+
+  float sums[kWarpRows][kColumns];  // a ring
+  float2 of_rows[kWarpRows];        // the shift and the span
+};
+
+// Stores run `run` of each of a warp's rows. Returns how many of the lane's outputs failed.
+template <class Element>
+__device__ __forceinline__ int store_runs(const Problem& problem, const WarpStage& stage, const uint4* strips,
+                                          const Corner<Element>& out, int rows, int run) {
+  const StoredProduct& product = problem.product;
+  const int64_t corner = out.data - static_cast<const Element*>(product.out.data);
+  int failures = 0;
+#pragma unroll 2
+  for (int first = 0; first < kSector; ++first) {
+    const unsigned column = run * kWarp + lane() - (static_cast<unsigned>(corner) + first * out.row_stride) % kSector;
+    if (column >= static_cast<unsigned>(product.out.columns)) continue;
+    const uint4* const strip = strips + column / 8 * problem.strip_pieces();
+    const float2 of_column = reinterpret_cast<const float2*>(strip + problem.steps * kWarp)[column % 8];
+#pragma unroll
+    for (int row = first; row < first + kWarpRows; row += kSector) {
+      if (row >= rows) break;
+      const float sum = stage.sums[row][column % WarpStage::kColumns];
+      float value = add_log(stage.of_rows[row].x + of_column.x, sum);
+      if (!problem.certificate.holds(sum)) [[unlikely]] {
+        value = certified(problem, value, sum, stage.of_rows[row].y + of_column.y);
+        failures += is_nan(value);
+      }
+      const int offset = row * out.row_stride + static_cast<int>(column);
+      out.data[offset] = rounded_to<Element>(value);
+      const auto kept = StoredProduct::as_saved(kDTypeOf<Element>, {value, sum});
+      if (product.saved.value) (product.saved.value.data + corner)[offset] = kept.value;
+      if (product.saved.sum) (product.saved.sum.data + corner)[offset] = kept.sum;
+    }
+  }
+  return failures;
+}
+
 // The outputs that this thread has marked with NaN.
 template <class Element>
 __device__ __noinline__ void recompute(const StoredProduct& product, int64_t matrix, int64_t top, int rows) {
@@ -164,7 +211,7 @@ __device__ __noinline__ void recompute(const StoredProduct& product, int64_t mat
   }
 }
 
-template <class Element, int Steps>
+template <class Element, int Steps, bool Stages = false>
 __global__ void __launch_bounds__(kMostWarps* kWarp, Steps <= kFewSteps   ? 4
                                                      : Steps < kMostSteps ? 3
                                                                           : 2)
@@ -205,9 +252,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Steps <= kFewSteps   ? 4
 
   uint4 left[2][Steps];
   float2 of_rows[2];
+  [[maybe_unused]] WarpStage& stage = reinterpret_cast<WarpStage*>(
+      dynamic_shared<uint4>() + problem.teams * problem.strips * problem.strip_pieces())[warp_of_block];
   each_half([&](int half, int row) {
     of_rows[half] = lines[half].convert(problem.steps, [&](int step, uint4 fragment) { left[half][step] = fragment; });
     if (problem.shifts.row_shift && lane() % 4 == 0) problem.shifts.store_row(matrix, top + row, of_rows[half].x);
+    if (Stages && lane() % 4 == 0) stage.of_rows[half * 8 + lane() / 4] = of_rows[half];
   });
 
   const Corner out(product.out.as<Element>(), matrix, top, 0);
@@ -230,6 +280,21 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Steps <= kFewSteps   ? 4
 #pragma unroll
       for (int n = 0; n < 4; ++n) totals[n] += __uint_as_float(large[n]);
     }
+    if constexpr (Stages) {
+#pragma unroll
+      for (int n = 0; n < 4; n += 2) {
+        *reinterpret_cast<float2*>(&stage.sums[lane() / 4 + 4 * n][column % WarpStage::kColumns]) = {
+            totals[n] + __uint_as_float(small[n]), totals[n + 1] + __uint_as_float(small[n + 1])};
+      }
+      const bool is_last = strip + 1 == problem.strips;
+      if (strip % 4 < 3 && !is_last) continue;
+      __syncwarp();
+#pragma unroll 1
+      for (int run = strip / 4; run <= (is_last ? (columns + kSector - 2) / kWarp : strip / 4); ++run)
+        failures += store_runs(problem, stage, strips - strip * problem.strip_pieces(), out, rows, run);
+      __syncwarp();
+      continue;
+    }
     const auto of_columns = reinterpret_bits<Run<float2, 2>>(strips[problem.steps * kWarp + lane() % 4]);
     each_half([&](int half, int) {
       const int row = half * 8 + lane() / 4, count = row < rows ? columns - column : 0;
@@ -242,9 +307,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Steps <= kFewSteps   ? 4
       if (!problem.certificate.holds(pick<Minimum>(sums[0], sums[1]))) [[unlikely]] {
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
-          const bool holds = problem.certificate.holds(sums[n], of_rows[half].y + of_columns.item[n].y);
-          values[n] = !holds ? kNaN<float> : sums[n] > 0 ? values[n] : -kInfinity<float>;
-          failures += !holds && count > n;
+          values[n] = certified(problem, values[n], sums[n], of_rows[half].y + of_columns.item[n].y);
+          failures += is_nan(values[n]) && count > n;
         }
       }
       Element*& place = places[half];
@@ -309,12 +373,19 @@ bool try_shallow_log(const Call& call, const StoredProduct& given) {
     problem.shifts = {{}, {}, shifts.transposed(), {shifts, shifts.data + rows}};
     problem.shifts.row_shift.columns = problem.shifts.column_shift.rows = 1;
   }
-  const Grid grid{ceil_div(batch * problem.parts, problem.teams), problem.teams * problem.team_warps * kWarp,
-                  problem.teams * team_bytes};
+  // A result without saved sums is too little to repay the staging.
+  const bool stages =
+      !finishes && problem.saves && product.out.column_stride == 1 && !has_aligned_runs<kSector>(product.out);
+  const int warps = problem.teams * problem.team_warps;
+  const Grid grid{ceil_div(batch * problem.parts, problem.teams), warps * kWarp,
+                  problem.teams * team_bytes + (stages ? warps * static_cast<int>(sizeof(WarpStage)) : 0)};
   with_stored_type(product.out.dtype, [&]<class Element>(Element) {
     if (finishes) return launch<shallow_log_kernel<Element, kFewSteps>>(call, grid, problem);
-    if (problem.steps <= 5) return launch<shallow_log_kernel<Element, 5>>(call, grid, problem);
-    launch<shallow_log_kernel<Element, kMostSteps>>(call, grid, problem);
+    const auto run = [&]<int Steps>() {
+      stages ? launch<shallow_log_kernel<Element, Steps, true>>(call, grid, problem)
+             : launch<shallow_log_kernel<Element, Steps>>(call, grid, problem);
+    };
+    problem.steps <= 5 ? run.template operator()<5>() : run.template operator()<kMostSteps>();
   });
   if (finishes) return true;
   try_second_tier(call, product, problem.shifts.row_shift, problem.shifts.column_shift.transposed(), {hints});

@@ -14,6 +14,19 @@ constexpr int kMostSide = 128;
 constexpr int kWarpSide = 32;
 constexpr int kMostWarps = 16;
 
+// Eight rows of a warp's results, which come in pairs as `mma` leaves them and go out a column for each lane. L2 is
+// slow to take parts of sectors, which is what pairs are in rows that do not start on one.
+struct StagedRows {
+  static constexpr int kRows = 8;
+
+  __device__ __forceinline__ void put(int strip, float2 pair) {
+    *reinterpret_cast<float2*>(&at(lane() / 4, strip * 8 + lane() % 4 * 2)) = pair;
+  }
+  __device__ __forceinline__ float& at(unsigned row, unsigned column) { return words[row][column ^ row % 4 * 8]; }
+
+  float words[kRows][kWarp];
+};
+
 // A matrix in shared memory, padded with zeros to multiples of 16. Each row has its high parts, then its low parts.
 struct Plane {
   int start, rows, columns;
@@ -31,6 +44,15 @@ struct Planes {
     b = {a.end(), a.columns, padded(problem.b.columns)};
     quotients = {b.end(), a.rows, b.columns};
   }
+
+  [[nodiscard]] int warps() const {
+    const auto of = [](const Plane& plane) {
+      return ceil_div(plane.rows, kWarpSide) * ceil_div(plane.columns, kWarpSide);
+    };
+    return std::max({of(a), of(b), of(quotients)});
+  }
+  // Unless the arrays are aligned, each warp's staged rows follow the planes.
+  [[nodiscard]] int bytes() const { return quotients.end() + warps() * static_cast<int>(sizeof(StagedRows)); }
 };
 
 __device__ __forceinline__ uint32_t* words_at(const Plane& plane, int row, int column) {
@@ -140,9 +162,9 @@ struct Lines {
 
 // out[i, j] = fetch(i, j) * the sum over the depth of x's line i times y's line j. fetch(i, j, second) returns the
 // numbers for an even j and for j + second.
-template <class X, class Y, class Fetch>
+template <bool IsAligned, class X, class Y, class Fetch>
 __device__ __forceinline__ void multiply(const X& x, const Y& y, int depth, int64_t matrix, const Matrices<float>& out,
-                                         const Fetch& fetch) {
+                                         StagedRows& staged, const Fetch& fetch) {
   const int across = ceil_div(y.count(), kWarpSide), warp = threadIdx.x / kWarp;
   const int top = warp / across * kWarpSide, left = warp % across * kWarpSide;
   if (top >= x.count()) return;
@@ -177,7 +199,7 @@ __device__ __forceinline__ void multiply(const X& x, const Y& y, int depth, int6
     return float2{fetched[n].x == 0 ? 0 : fetched[n].x * __uint_as_float(pair[0]),
                   fetched[n].y == 0 ? 0 : fetched[n].y * __uint_as_float(pair[1])};
   };
-  if (target.holds_pairs(columns) && top + kWarpSide <= rows && left + kWarpSide <= columns) {
+  if (IsAligned && target.holds_pairs(columns) && top + kWarpSide <= rows && left + kWarpSide <= columns) {
     each_pair([&](int n, int row, int column) { fetched[n] = fetch(row, column, 1); });
     return each_pair([&](int n, int row, int column) {
       *reinterpret_cast<float2*>(target.data + row * target.row_stride + column) = values_of(n);
@@ -186,10 +208,25 @@ __device__ __forceinline__ void multiply(const X& x, const Y& y, int depth, int6
   each_pair([&](int n, int row, int column) {
     fetched[n] = fetch(min(row, rows - 1), min(column, (columns - 1) & ~1), column + 1 < columns);
   });
-  each_pair([&](int n, int row, int column) {
-    store_pair(&target(row, column), target.column_stride, {values_of(n).x, values_of(n).y},
-               row < rows ? columns - column : 0, false);
-  });
+  if constexpr (IsAligned) {
+    return each_pair([&](int n, int row, int column) {
+      store_pair(&target(row, column), target.column_stride, {values_of(n).x, values_of(n).y},
+                 row < rows ? columns - column : 0, false);
+    });
+  }
+  const int own_rows = left + lane() < columns ? rows - top : 0;
+  float* place = &target(top, left + lane());
+#pragma unroll
+  for (int first = 0; first < kWarpSide; first += StagedRows::kRows) {
+    __syncwarp();
+#pragma unroll
+    for (int strip = 0; strip < 4; ++strip) staged.put(strip, values_of(first / 2 + strip));
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < StagedRows::kRows; ++row, place += target.row_stride) {
+      if (first + row < own_rows) *place = staged.at(row, lane());
+    }
+  }
 }
 
 // Asks for a matrix that this block or a later one will read, so that memory works while the block computes.
@@ -241,13 +278,14 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   __syncthreads();
   for (const auto& array : {sums, factor_out}) prefetch_matrix(array, matrix + given.multiprocessors);
 
+  StagedRows& staged = reinterpret_cast<StagedRows*>(dynamic_shared<char>() + quotients.end())[threadIdx.x / kWarp];
   if (problem.to_a) {
-    multiply(Lines<false>{quotients}, Lines<false>{b}, b.columns, matrix, problem.to_a,
-             [&](int row, int column, int) { return pair_at(given.planes.a, row, column); });
+    multiply<IsAligned>(Lines<false>{quotients}, Lines<false>{b}, b.columns, matrix, problem.to_a, staged,
+                        [&](int row, int column, int) { return pair_at(given.planes.a, row, column); });
   }
   if (problem.to_b) {
-    multiply(Lines<true>{a}, Lines<true>{quotients}, a.rows, matrix, problem.to_b,
-             [&](int row, int column, int) { return pair_at(given.planes.b, row, column); });
+    multiply<IsAligned>(Lines<true>{a}, Lines<true>{quotients}, a.rows, matrix, problem.to_b, staged,
+                        [&](int row, int column, int) { return pair_at(given.planes.b, row, column); });
   }
   if (problem.to_out) {
     bool needs_recomputing = false;
@@ -256,9 +294,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       needs_recomputing |= OverSavedSum<float>::needs_recomputing(sum);
       return is_usable_divisor<float>(sum) ? fast_divide(1.F, sum) : 0;
     };
-    multiply(Lines<false>{a}, Lines<true>{b}, a.columns, matrix, problem.to_out, [&](int row, int column, int second) {
-      return float2{reciprocal(own_sums.load(row, column)), reciprocal(own_sums.load(row, column + second))};
-    });
+    multiply<IsAligned>(Lines<false>{a}, Lines<true>{b}, a.columns, matrix, problem.to_out, staged,
+                        [&](int row, int column, int second) {
+                          return float2{reciprocal(own_sums.load(row, column)),
+                                        reciprocal(own_sums.load(row, column + second))};
+                        });
     needs_recomputing = __syncthreads_or(needs_recomputing);
     if (threadIdx.x < given.hints.rows) given.hints(matrix, threadIdx.x, 0) = needs_recomputing;
   }
@@ -279,7 +319,7 @@ bool fits_shallow_marginals(const Call& call, const Marginals<float>& problem) {
   // A side's own exponentials come from its plane, so that must hold nothing else.
   return std::max({problem.a.rows, problem.a.columns, problem.b.columns}) <= kMostSide &&
          !(problem.to_a && problem.factor_a) && !(problem.to_b && problem.factor_b) &&
-         Planes(problem).quotients.end() <= gpu(call).most_shared_bytes &&
+         Planes(problem).bytes() <= gpu(call).most_shared_bytes &&
          (!problem.factor_out || problem.factor_out.dtype == DType::float32) &&
          runs_along_rows(problem.a, problem.b, problem.saved.sum, problem.factor_a, problem.factor_b,
                          problem.factor_out, problem.to_a, problem.to_b, problem.to_out);
@@ -290,18 +330,14 @@ void run_shallow_marginals(const Call& call, const Marginals<float>& problem, co
   using namespace shallow_marginals;
   call.note("shallow bf16x3");
   const Planes planes(problem);
-  const auto warps = [](const Plane& plane) {
-    return ceil_div(plane.rows, kWarpSide) * ceil_div(plane.columns, kWarpSide);
-  };
-  const Grid grid{problem.a.batch, std::max({warps(planes.a), warps(planes.b), warps(planes.quotients)}) * kWarp,
-                  planes.quotients.end()};
+  const int threads = planes.warps() * kWarp;
   const Problem given{problem, planes, squares, hints.patches, wide_quotients, gpu(call).multiprocessors};
   const auto are_aligned = [](const auto&... arrays) {
     return (... && (!arrays || arrays.column_stride == 0 || has_whole_pieces(arrays)));
   };
   are_aligned(problem.a, problem.b, problem.saved.sum, problem.factor_a, problem.factor_b, problem.factor_out)
-      ? launch<shallow_marginals_kernel<true>>(call, grid, given)
-      : launch<shallow_marginals_kernel<false>>(call, grid, given);
+      ? launch<shallow_marginals_kernel<true>>(call, {problem.a.batch, threads, planes.quotients.end()}, given)
+      : launch<shallow_marginals_kernel<false>>(call, {problem.a.batch, threads, planes.bytes()}, given);
 }
 
 }  // namespace sparring::cuda
