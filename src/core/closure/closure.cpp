@@ -56,8 +56,8 @@ class Closing {
       const Matrices<T> own_onward = rectangle<T>(onward, 0, 0, count, nodes);
       const Matrices<T> own_inward = rectangle<T>(inward, 0, 0, nodes, count);
       close_diagonal(rectangle(walks, first, first, count, count), own_loops, first);
+      kernels_.copy_meanwhile(call_, rectangle(walks, 0, first, nodes, count), own_inward);
       multiply({own_loops, rectangle(walks, first, 0, count, nodes), own_onward, {}, {}});
-      call_.backend.copy(call_, rectangle(walks, 0, first, nodes, count), own_inward);
       add_product(own_inward, own_onward, walks);
     }
     kernels_.add(call_, semiring_, {}, diagonal_of(walks));

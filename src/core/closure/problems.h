@@ -23,6 +23,8 @@ struct TypedClosureKernels {
   // The most nodes that `close_diagonal` takes.
   int64_t (*diagonal_side)(Semiring);
   void (*close_diagonal)(const Call&, Semiring, const DiagonalClosure&);
+  // Follows `close_diagonal`, and may run beside it.
+  void (*copy_meanwhile)(const Call&, const Matrices<const T>& source, const Matrices<T>& target);
   // Adds `source` to `target` in the semiring; or, if it is absent, the walk of no edges.
   void (*add)(const Call&, Semiring, const Matrices<const T>& source, const Matrices<T>& target);
   // Sets `before` to each node's best last edge from the list of edges. Returns false if a product is faster.

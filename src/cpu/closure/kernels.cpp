@@ -122,6 +122,11 @@ void add(const Call& call, Semiring semiring, const Matrices<const T>& source, c
 }
 
 template <class T>
+void copy(const Call& call, const Matrices<const T>& source, const Matrices<T>& target) {
+  call.backend.copy(call, source, target);
+}
+
+template <class T>
 void run_pass(const Call& call, const Layout& elements, const ClosurePass<T>& pass) {
   std::visit(
       [&]<class Functor>(const Functor& functor) {
@@ -142,7 +147,7 @@ void run_pass(const Call& call, const Layout& elements, const ClosurePass<T>& pa
 }
 
 template <class T>
-constexpr TypedClosureKernels<T> kTyped{diagonal_side, close_diagonal<T>, add<T>,
+constexpr TypedClosureKernels<T> kTyped{diagonal_side, close_diagonal<T>, copy<T>,    add<T>,
                                         last_edges<T>, root_paths<T>,     run_pass<T>};
 
 }  // namespace

@@ -2,8 +2,7 @@
 #include "cuda/closure/kernels.cuh"
 
 #include "core/base/entry_points.h"
-#include "cuda/base/for_each.cuh"
-#include "cuda/reduce/warp.cuh"
+#include "cuda/reduce/teams.cuh"
 
 namespace sparring::cuda {
 namespace closure {
@@ -24,6 +23,22 @@ struct Add {
 template <class T>
 void add(const Call& call, Semiring semiring, const Matrices<const T>& source, const Matrices<T>& target) {
   with_closure(semiring, [&]<class S>(S) { for_each(call, target, Add<S, T>{source, target}); });
+}
+
+template <class T>
+struct CopyMeanwhile {
+  static constexpr bool kOverlaps = true;
+  Matrices<const T> source;
+  Matrices<T> target;
+
+  __device__ void operator()(const Team& /*team*/, int64_t matrix, int64_t row, int64_t column) const {
+    target(matrix, row, column) = source(matrix, row, column);
+  }
+};
+
+template <class T>
+void copy_meanwhile(const Call& call, const Matrices<const T>& source, const Matrices<T>& target) {
+  Functors::run(call, {source.shape()}, CopyMeanwhile<T>{source, target});
 }
 
 struct WarpTeam {
@@ -93,7 +108,7 @@ bool last_edges(const Call& /*call*/, const Paths<T>& /*paths*/) {
 }
 
 template <class T>
-constexpr TypedClosureKernels<T> kTyped{diagonal_side<T>, close_diagonal<T>, add<T>,
+constexpr TypedClosureKernels<T> kTyped{diagonal_side<T>, close_diagonal<T>, copy_meanwhile<T>, add<T>,
                                         last_edges<T>,    root_paths<T>,     run_pass<T>};
 
 }  // namespace
