@@ -185,7 +185,11 @@ class Forward : public Sweep<Value, ThreadBlock> {
       const Value ended = extended(slots[0], sum_in(arrival) * held.durations[0], emission);
       this->exchange(step).store(leader, ended);
       SPARRING_UNROLL
-      for (int n = 1; n < kHeld; ++n) slots[n - 1] = extended(slots[n], sum_in(arrival) * held.durations[n], emission);
+      for (int n = 1; n < kHeld; ++n) {
+        // A sum is normalised as it leaves a member, which is often enough.
+        DecisionOf<Value> unused;
+        slots[n - 1] = choose(slots[n], sum_in(arrival) * held.durations[n], unused) * emission;
+      }
       slots[kHeld - 1] = either<V>(rank + 1 < kTeam, block.from_next_member(ended), Value::zero());
       ends.store(leader, ended), arrivals.store(leader, saved_form(arrival));
       emitted.data += chart.row_size(), arrivals.data += chart.row_size(), ends.data += chart.row_size();
