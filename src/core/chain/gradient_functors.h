@@ -128,6 +128,7 @@ struct EdgeOperands {
 // Sums each matrix of `parts` over its rows: [0, matrix, column].
 template <class T>
 struct AddParts {
+  static constexpr bool kHasLongSpans = true;
   static constexpr bool kUsesVectors = true;
   Matrices<const T> parts;
   Matrices<T> sums;  // [0, matrix, column]

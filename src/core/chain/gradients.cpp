@@ -30,6 +30,36 @@ void log_product_gradient(const Call& call, const Matrices<const T>& a, const Ma
                   view_of(call, result));
 }
 
+// Returns false, and writes nothing, if the walks cannot make these gradients as they go.
+template <class T>
+bool differentiate_in_walks(const Call& call, const Scores<T>& scores, Schedule<T>& schedule,
+                            const Cells<const T>& saved, const Matrices<const T>& grad, const Gradients<T>& gradients) {
+  const Kernels<T>& own = kernels<T>(call);
+  if (own.fuses_gradients == nullptr || scores.is_packed || scores.is_graph() || scores.by_step) return false;
+  GradientWalks<T> problem{schedule.outward_walks(saved), saved, grad, gradients};
+  const Walks<T>& walks = problem.walks;
+  const Matrices<T> result = transition_rows(scores, gradients.transitions);
+  const Shape parts{scores.sequences(), walks.stretch_count * walks.pieces, result.columns};
+  // Each walk has its own sums, which short sequences do not repay.
+  if ((result && parts.count() > scores.emissions.count()) || !own.fuses_gradients(call, walks)) return false;
+  const auto edges = result ? call.scratch<T>(parts) : Held<Matrices<T>>();
+  problem.edges = edges;
+  const Stretch<T>& left = walks.stretches[0];
+  Held<AnyMatrices> lead_copy;
+  if (left.lead > 0) {
+    problem.lead_emissions = scores.emissions;
+    problem.lead_emissions.data += left.steps.end * scores.emissions.row_stride, problem.lead_emissions.rows = 1;
+    if (gradients.emissions.data == scores.emissions.data)
+      problem.lead_emissions = (lead_copy = call.copy_of(problem.lead_emissions, kDTypeOf<T>)).template as<const T>();
+  }
+  own.walk_gradients(call, problem);
+  if (result) {
+    const Shape by_owner{result.rows, parts.batch * parts.rows / result.rows, parts.columns};
+    add_parts<T>(call, {Layout::row_major(by_owner), edges.data}, result, false);
+  }
+  return true;
+}
+
 }  // namespace
 
 // For many states, tensor cores and packed panels repay the log product's extra passes.
@@ -107,6 +137,8 @@ void differentiate(const Call& call, const Scores<T>& scores, ValueKind kind, Sc
   if (clear_if_empty(call, scores, gradients)) return;
   const Shape shape = scores.emissions.shape();
   const auto result = gradients.emissions ? Held<Matrices<T>>(gradients.emissions) : scratch_lines<T>(call, shape);
+  const Gradients<T> all{result, gradients.transitions, gradients.initial, gradients.final};
+  if (kind == ValueKind::sum && differentiate_in_walks(call, scores, schedule, saved, grad, all)) return;
   const bool has_slopes = kind == ValueKind::tangent;
   const auto marginals = has_slopes ? scratch_lines<T>(call, shape) : result;
   // A packed sequence may have no step at which to write these.

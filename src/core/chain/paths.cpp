@@ -40,10 +40,11 @@ template void count_paths(const Call&, const Scores<double>&, const Matrices<con
 template <class T>
 void follow_in_pieces(const Call& call, const Paths<T>& problem, bool lists_choices) {
   constexpr int64_t kShortPiece = 12, kLongPiece = 96, kEnoughPieces = 64;
+  const int64_t unlisted_steps = call.device.kind == Device::Kind::cpu ? kLongPiece : 32;
   const ChainRunners<T>& run = kernels<T>(call).run;
   const Scores<T>& scores = problem.scores;
   const int64_t steps =
-      lists_choices ? std::clamp(scores.steps() / kEnoughPieces, kShortPiece, kLongPiece) : kLongPiece;
+      lists_choices ? std::clamp(scores.steps() / kEnoughPieces, kShortPiece, kLongPiece) : unlisted_steps;
   const Shape shape{problem.paths.batch * problem.paths.rows, ceil_div(scores.steps(), steps), scores.states()};
   const double cost = static_cast<double>(steps) * (32 + 8.0 * scores.depth());
   const auto found =

@@ -80,6 +80,18 @@ SPARRING_INLINE bool hands_on(const Linear& marginal, const Linear& sum) {
   return is_nonzero(marginal) && (value_of(sum) != 0 || is_nan(value_of(marginal)));
 }
 
+// All the outward walks of sums at once, which make the gradients as they go.
+template <class T>
+struct GradientWalks {
+  Walks<T> walks;
+  Cells<const T> saved;
+  Matrices<const T> grad;  // [0, 0, sequence], which multiplies all results; absent means 1
+  Gradients<T> gradients;  // the emissions' must be there
+  Matrices<T> edges{};     // [sequence, one of its walks, slot]: the parts of the transitions', if that is wanted
+  // [sequence, 0, state]: those of the step that leads a walk, where no other walk overwrites them.
+  Matrices<const T> lead_emissions{};
+};
+
 // Follows paths back through the forward messages: the best one, or draws if there are `seeds`.
 template <class T>
 struct Paths {
@@ -179,6 +191,9 @@ struct Kernels {
   void (*sum_edges)(const Call&, const EdgeSums<T>&);
   void (*follow)(const Call&, const Paths<T>&);  // not through a graph
   ChainRunners<T> run;
+  // A back end may lack these. The first says whether the second takes such walks, and is faster than windows.
+  bool (*fuses_gradients)(const Call&, const Walks<T>&) = nullptr;
+  void (*walk_gradients)(const Call&, const GradientWalks<T>&) = nullptr;
 };
 
 // The most pieces whose matrices take no more memory than the emissions.

@@ -194,13 +194,7 @@ int64_t Schedule<T>::windows_for(int64_t fewest) const {
 }
 
 template <class T>
-void Schedule<T>::walk_outward(const Cells<const T>& saved, int64_t windows,
-                               const std::function<void(const Window<T>&)>& use) {
-  for (int64_t index = 0; scores_.is_packed && index < windows; ++index) {
-    const Interval steps = piece_of({0, scores_.steps()}, index, windows);
-    use({steps, {0, 0}, saved, saved.from_row(scores_.steps() + steps.begin - 1)});
-  }
-  if (scores_.is_packed) return;
+Walks<T> Schedule<T>::outward_walks(const Cells<const T>& saved) {
   if (is_parallel_in_time() && !starts_) scan(true);
   Walks<T> walks = inward_walks();
   auto& [left, right] = walks.stretches;
@@ -208,11 +202,24 @@ void Schedule<T>::walk_outward(const Cells<const T>& saved, int64_t windows,
   if (is_parallel_in_time()) {
     left.starts = starts_.from_row(2 * pieces_), right.starts = starts_.from_row(pieces_);
   } else {
-    walks.pieces = windows;
     // The reversed message at the middle was not saved, so its walk takes the step after the middle again.
     if (walks.stretch_count == 2) left.starts = saved.only_row(middle_), left.lead = 1;
     right.starts = saved.only_row(middle_ - 1);
   }
+  return walks;
+}
+
+template <class T>
+void Schedule<T>::walk_outward(const Cells<const T>& saved, int64_t windows,
+                               const std::function<void(const Window<T>&)>& use) {
+  for (int64_t index = 0; scores_.is_packed && index < windows; ++index) {
+    const Interval steps = piece_of({0, scores_.steps()}, index, windows);
+    use({steps, {0, 0}, saved, saved.from_row(scores_.steps() + steps.begin - 1)});
+  }
+  if (scores_.is_packed) return;
+  Walks<T> walks = outward_walks(saved);
+  auto& [left, right] = walks.stretches;
+  if (!is_parallel_in_time()) walks.pieces = windows;
 
   const auto fresh =
       scratch_cells<T>(call_, kind_, {scores_.sequences(), 2 * ceil_div(middle_, windows) + 2, scores_.states()});

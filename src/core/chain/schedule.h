@@ -35,6 +35,8 @@ class Schedule {
   // Returns the messages in the rows, and writes or reads the scan there. Absent rows give absent messages.
   [[nodiscard]] Cells<T> use_saved(const SavedRows& rows, Use use);
 
+  // For sequences that are not packed. They keep no messages, and last as long as this schedule.
+  [[nodiscard]] Walks<T> outward_walks(const Cells<const T>& saved);
   // How many windows `walk_outward` should make, given the fewest that fit in memory.
   [[nodiscard]] int64_t windows_for(int64_t fewest) const;
   // Calls use(window) on windows that cover the steps. After that, it does not read their emissions again.

@@ -120,8 +120,10 @@ struct TopPaths {
     int place = choices(sequence, first, rank);
     for (int64_t step = scores.last_live(sequence); step >= first; --step) {
       if (!scores.is_live(sequence, step)) continue;
-      paths(sequence, rank, step) = place / k;
-      if (step > first) place = choices(sequence, step, place);
+      // The next place is on its way during the division.
+      const int own = place;
+      if (step > first) place = choices(sequence, step, own);
+      paths(sequence, rank, step) = own / k;
     }
   }
 };

@@ -11,6 +11,7 @@ class FactoredColumn {
  public:
   using Value = Kind;
   using T = typename Value::T;
+  using Linear = typename Value::Linear;
   static constexpr bool kKnowsOffsets = false;
 
   template <class Exchange>
@@ -75,13 +76,15 @@ class FactoredColumn {
     }
   }
 
- private:
-  using Linear = typename Value::Linear;
-  static constexpr int kRun = 4, kMostSources = 1024;
-
   [[nodiscard]] __device__ __forceinline__ Value edge(int n) const {
     return n < count_ ? scores_.template value<Value>(first_ + n) : Value::zero();
   }
+  // Each factor is its edge at this exponent.
+  [[nodiscard]] __device__ __forceinline__ T top() const { return top_; }
+  [[nodiscard]] __device__ __forceinline__ Linear factor(int n) const { return factors_[n]; }
+
+ private:
+  static constexpr int kRun = 4, kMostSources = 1024;
 
   // Runs of -inf are passed over, unless a source is NaN or +inf.
   template <class Exchange>

@@ -68,9 +68,26 @@ void walk(const Call& call, const Walks<T>& walks) {
   }
 }
 
+Plan plan_for_gradients(const Call& call, const Walks<float>& walks) {
+  return choose_plan(problem_of(call, walks.scores, walks.kind));
+}
+
+bool fuses_gradients(const Call& call, const Walks<float>& walks) {
+  return walks.longest() < INT32_MAX / 2 &&
+         gradients_keep_up(plan_for_gradients(call, walks), walks.count(), gpu(call).multiprocessors);
+}
+
 template <class T>
-constexpr Kernels<T> kKernels{pieces<T>,    walk<T>,   holds_arcs<T>,
-                              sum_edges<T>, follow<T>, ChainRunners<T>::template of<Functors>()};
+constexpr Kernels<T> kKernels = [] {
+  Kernels<T> all{pieces<T>, walk<T>, holds_arcs<T>, sum_edges<T>, follow<T>, ChainRunners<T>::template of<Functors>()};
+  if constexpr (std::is_same_v<T, float>) {
+    all.fuses_gradients = fuses_gradients;
+    all.walk_gradients = [](const Call& call, const GradientWalks<T>& problem) {
+      walk_gradients(call, problem, plan_for_gradients(call, problem.walks));
+    };
+  }
+  return all;
+}();
 
 }  // namespace
 }  // namespace sparring::cuda::chain

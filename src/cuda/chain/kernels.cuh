@@ -12,6 +12,7 @@ using namespace chains;
 
 template <class T>
 void walk_in_warps(const Call& call, const Walks<T>& walks, const Plan& plan);
+void walk_gradients(const Call& call, const GradientWalks<float>& problem, const Plan& plan);
 template <class T>
 void walk_factored(const Call& call, const Walks<T>& walks, const Problem& problem, const Plan& plan);
 template <class T>

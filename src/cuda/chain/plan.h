@@ -156,6 +156,12 @@ inline Plan choose_plan(const Problem& problem) {
   return best;
 }
 
+// Whether outward walks should make their own gradients. That lengthens each iteration, which only many warps hide.
+inline bool gradients_keep_up(const Plan& plan, int64_t walks, int multiprocessors) {
+  constexpr int64_t kFewestLanes = 5 * 32;
+  return plan.method == Method::warp && walks * std::bit_ceil<unsigned>(plan.terms) >= kFewestLanes * multiprocessors;
+}
+
 // Estimates of an H100's time, in nanoseconds: of an iteration that nothing hides, and of one among very many.
 inline double iteration_latency(const Plan& plan) { return plan.method == Method::warp ? 200 : 450; }
 inline double iteration_cost(const Problem& problem, const Plan& plan) {

@@ -67,6 +67,21 @@ def test_every_kernel(device, name, dtype, scale, forbidden, masked):
     assert_best_paths(made)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape",
+    [(3001, 17, 3, None), (1501, 140, 7, (1501, 1)), (801, 27, 13, None), (400, 41, 19, None), (400, 67, 31, (400, 1))],
+)
+@pytest.mark.parametrize("scale, forbidden, masked", [(1, 0, 0), (25, 0.3, 0.25), (300, 0.9, 0.25)])
+def test_walks_that_make_their_own_gradients(shape, scale, forbidden, masked):
+    """They take many sequences, which here end, or begin, at every step."""
+    with torch.device("cuda"):
+        made = arguments((*shape, None), torch.float32, scale, forbidden, masked)
+        spans = torch.arange(shape[1]) < (torch.arange(shape[0]) % (shape[1] + 1))[:, None]
+        spans[::3] = spans[::3].flip(1)
+        assert_matches({**made, "mask": made["mask"] & spans} if masked else made, scale)
+
+
 @given(
     sizes=st.tuples(st.integers(0, 5), st.sampled_from([0, 1, 2, 3, 9, 35]), st.sampled_from([1, 2, 5, 16, 33])),
     dtype=st.sampled_from(FLOATS),

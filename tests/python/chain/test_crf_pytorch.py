@@ -25,7 +25,7 @@ def definition(crf, emissions, allowed, mask=None):
     return torch.where(gold > -INF, gold - chains.log_partition(emissions, transitions, **others), -INF)
 
 
-@pytest.mark.parametrize("sizes", [(4, 9, 3), (3, 1, 3), (2, 30, 70), (0, 4, 3), (2, 0, 3), (1, 2300, 3)])
+@pytest.mark.parametrize("sizes", [(4, 9, 3), (3, 1, 3), (2, 30, 70), (0, 4, 3), (2, 0, 3), (1, 2300, 3), (2700, 8, 3)])
 @pytest.mark.parametrize("partial", [False, True])
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_against_the_definition(device, sizes, partial, batch_first):
