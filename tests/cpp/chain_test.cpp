@@ -161,6 +161,18 @@ TEST(Chain, TheGpuPlanKeepsTransitionsOnChipWhereItCan) {
   EXPECT_EQ(plan(2047, 2047, false, 8).method, Method::grid);
 }
 
+TEST(Chain, OnlyManyWalksInWarpsMakeTheirOwnGradients) {
+  using namespace cuda::chain;
+  const auto fuses = [](int64_t states, int64_t walks) {
+    return gradients_keep_up(choose_plan({states, states, false, false, ValueKind::sum, 4}), walks, 132);
+  };
+  EXPECT_TRUE(fuses(19, 800));
+  EXPECT_TRUE(fuses(3, 6000));
+  EXPECT_FALSE(fuses(19, 100));
+  EXPECT_FALSE(fuses(3, 800));
+  EXPECT_FALSE(fuses(33, 6000));
+}
+
 TEST(Chain, TheGpuCutsAFewLongSequencesIntoPieces) {
   const auto pieces = [](int64_t sequences, int64_t steps, int64_t states) {
     const cuda::chain::Problem problem{states, states, false, false, ValueKind::sum, 4};

@@ -62,7 +62,7 @@ struct CheckedExperts {
   template <class Run>
   void in_chunks(const Run& run) const {
     // Each run reads all the weights, and ends each expert with a tile that is not full.
-    const int64_t budget = at_least(int64_t{1} << 30, bytes_of(up) + bytes_of(down));
+    const int64_t budget = std::clamp(bytes_of(up) + bytes_of(down), int64_t{1} << 30, int64_t{1} << 32);
     const int64_t per_route = size_of(dtype) * (x.columns + up.weight.rows + down.weight.columns + 4 * kAlignedRow);
     const int64_t most =
         at_least<int64_t>(at_most(budget / per_route, kMostRoutes) / at_least<int64_t>(slots.slots, 1), 1);

@@ -12,8 +12,7 @@ constexpr int64_t kLineElements = 64;
 Held<AnyMatrices> for_gathering(const Call& call, const AnyMatrices& in) {
   constexpr int64_t kManyTokens = 1024;
   const bool copy_pays = in.rows >= kManyTokens && in.row_stride % kLineElements != 0;
-  // Tiles of quantized weights keep the pitch in 32 bits.
-  return copy_pays || std::abs(in.row_stride) >= kMostGrouped ? padded_copy(call, in) : in_whole_pieces(call, in);
+  return copy_pays ? padded_copy(call, in) : in_whole_pieces(call, in);
 }
 
 void multiply_routed(const Call& call, const BlockProduct& problem, const Routed& routed) {

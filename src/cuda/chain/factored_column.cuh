@@ -35,10 +35,12 @@ class FactoredColumn {
   __device__ __forceinline__ void request(int /*iteration*/) const {}
   __device__ __forceinline__ void refresh(int /*iteration*/) const {}
 
-  // The log product's certificate decides between the factored sum and the direct one.
+  // The log product's certificate decides between the factored sum and the direct one. `factored` may take each
+  // row's sum of weights times factors.
   template <class Exchange, int Rows>
   __device__ __forceinline__ void sum(const Exchange& exchange, const Value (&own)[Rows],
-                                      const Level<T> (&highest)[Rows], bool is_wanted, Value (&arrived)[Rows]) const {
+                                      const Level<T> (&highest)[Rows], bool is_wanted, Value (&arrived)[Rows],
+                                      Linear* factored = nullptr) const {
     constexpr int kChains = Rows > 1 ? 2 : 4, kPerLoad = 16 / sizeof(Linear);
     unsigned failed = 0;
 #pragma unroll
@@ -56,6 +58,7 @@ class FactoredColumn {
       if constexpr (kChains == 4) sums[0] = sums[0] + sums[2], sums[1] = sums[1] + sums[3];
       const Linear total = team_sum(exchange.lanes, sums[0] + sums[1]);
       arrived[row] = Value::from(total, top_);
+      if (factored != nullptr) factored[row] = total;
       const bool holds = (highest[row].exponent < kInfinity<T>)&Factoring<Value>::holds(total, top_, kMostSources);
       failed |= is_wanted && !holds ? 1 << row : 0;
     }
@@ -79,8 +82,6 @@ class FactoredColumn {
   [[nodiscard]] __device__ __forceinline__ Value edge(int n) const {
     return n < count_ ? scores_.template value<Value>(first_ + n) : Value::zero();
   }
-  // Each factor is its edge at this exponent.
-  [[nodiscard]] __device__ __forceinline__ T top() const { return top_; }
   [[nodiscard]] __device__ __forceinline__ Linear factor(int n) const { return factors_[n]; }
 
  private:

@@ -20,10 +20,10 @@ class EdgeShares {
     for (int n = 0; n < Terms; ++n) sum(n) = 0;
   }
 
-  // Shares `marginal` out among the terms of what has just `arrived` from `own`. The whole warp must call this.
+  // Shares `marginal` out among the terms of the factored `total` that `own` has just given. The whole warp must call
+  // this.
   template <class Exchange>
-  __device__ __forceinline__ void add(const Exchange& exchange, const Sum (&own)[1], Sum arrived, float marginal) {
-    const float total = arrived.at(column_.top());
+  __device__ __forceinline__ void add(const Exchange& exchange, const Sum (&own)[1], float total, float marginal) {
     const bool is_certified = total >= LogLimits<float>::kSmallestDivisor || is_nan(marginal);
     const float ratio = is_certified && marginal != 0 ? __fdividef(marginal, total) : 0;
 #pragma unroll
@@ -152,8 +152,9 @@ __global__ void __launch_bounds__(kWarp, 16)
 
     Level<float> highest[1];
     Sum arrived[1];
+    float factored = 0;
     exchange.share(running, highest);
-    column.sum(exchange, running, highest, moves && mark > 0, arrived);
+    column.sum(exchange, running, highest, moves && mark > 0, arrived, &factored);
     const Sum moved = either(moves, arrived[0], running[0]);
     const Sum emitted = either(exists && mark > 0, moved * Sum::of(score), Sum::zero());
 
@@ -167,7 +168,7 @@ __global__ void __launch_bounds__(kWarp, 16)
     }
     if (problem.edges) {
       const bool has_edge = moves && (!walk.reversed || iteration > lead);
-      edges.add(exchange, running, arrived[0], has_edge ? marginal : 0);
+      edges.add(exchange, running, factored, has_edge ? marginal : 0);
       if (iteration % kFlushSteps == kFlushSteps - 1) edges.flush();
     }
     running[0] = emitted;

@@ -373,12 +373,12 @@ bool try_shallow_log(const Call& call, const StoredProduct& given) {
     problem.shifts = {{}, {}, shifts.transposed(), {shifts, shifts.data + rows}};
     problem.shifts.row_shift.columns = problem.shifts.column_shift.rows = 1;
   }
+  const int warps = problem.teams * problem.team_warps, bytes = problem.teams * team_bytes;
+  const int with_stages = bytes + warps * static_cast<int>(sizeof(WarpStage));
   // A result without saved sums is too little to repay the staging.
-  const bool stages =
-      !finishes && problem.saves && product.out.column_stride == 1 && !has_aligned_runs<kSector>(product.out);
-  const int warps = problem.teams * problem.team_warps;
-  const Grid grid{ceil_div(batch * problem.parts, problem.teams), warps * kWarp,
-                  problem.teams * team_bytes + (stages ? warps * static_cast<int>(sizeof(WarpStage)) : 0)};
+  const bool stages = !finishes && problem.saves && product.out.column_stride == 1 &&
+                      !has_aligned_runs<kSector>(product.out) && with_stages <= gpu(call).most_shared_bytes;
+  const Grid grid{ceil_div(batch * problem.parts, problem.teams), warps * kWarp, stages ? with_stages : bytes};
   with_stored_type(product.out.dtype, [&]<class Element>(Element) {
     if (finishes) return launch<shallow_log_kernel<Element, kFewSteps>>(call, grid, problem);
     const auto run = [&]<int Steps>() {

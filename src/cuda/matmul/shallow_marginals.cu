@@ -52,7 +52,9 @@ struct Planes {
     return std::max({of(a), of(b), of(quotients)});
   }
   // Unless the arrays are aligned, each warp's staged rows follow the planes.
-  [[nodiscard]] int bytes() const { return quotients.end() + warps() * static_cast<int>(sizeof(StagedRows)); }
+  [[nodiscard]] int bytes(bool is_aligned) const {
+    return quotients.end() + (is_aligned ? 0 : warps() * static_cast<int>(sizeof(StagedRows)));
+  }
 };
 
 __device__ __forceinline__ uint32_t* words_at(const Plane& plane, int row, int column) {
@@ -308,6 +310,13 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   if (square.row < given.squares.rows) mark_square(problem, given.squares, given.wide_quotients, square, is_left_out);
 }
 
+bool is_aligned(const Marginals<float>& problem) {
+  const auto all = [](const auto&... arrays) {
+    return (... && (!arrays || arrays.column_stride == 0 || has_whole_pieces(arrays)));
+  };
+  return all(problem.a, problem.b, problem.saved.sum, problem.factor_a, problem.factor_b, problem.factor_out);
+}
+
 }  // namespace
 }  // namespace shallow_marginals
 
@@ -319,7 +328,7 @@ bool fits_shallow_marginals(const Call& call, const Marginals<float>& problem) {
   // A side's own exponentials come from its plane, so that must hold nothing else.
   return std::max({problem.a.rows, problem.a.columns, problem.b.columns}) <= kMostSide &&
          !(problem.to_a && problem.factor_a) && !(problem.to_b && problem.factor_b) &&
-         Planes(problem).bytes() <= gpu(call).most_shared_bytes &&
+         Planes(problem).bytes(is_aligned(problem)) <= gpu(call).most_shared_bytes &&
          (!problem.factor_out || problem.factor_out.dtype == DType::float32) &&
          runs_along_rows(problem.a, problem.b, problem.saved.sum, problem.factor_a, problem.factor_b,
                          problem.factor_out, problem.to_a, problem.to_b, problem.to_out);
@@ -330,14 +339,10 @@ void run_shallow_marginals(const Call& call, const Marginals<float>& problem, co
   using namespace shallow_marginals;
   call.note("shallow bf16x3");
   const Planes planes(problem);
-  const int threads = planes.warps() * kWarp;
+  const Grid grid{problem.a.batch, planes.warps() * kWarp, planes.bytes(is_aligned(problem))};
   const Problem given{problem, planes, squares, hints.patches, wide_quotients, gpu(call).multiprocessors};
-  const auto are_aligned = [](const auto&... arrays) {
-    return (... && (!arrays || arrays.column_stride == 0 || has_whole_pieces(arrays)));
-  };
-  are_aligned(problem.a, problem.b, problem.saved.sum, problem.factor_a, problem.factor_b, problem.factor_out)
-      ? launch<shallow_marginals_kernel<true>>(call, {problem.a.batch, threads, planes.quotients.end()}, given)
-      : launch<shallow_marginals_kernel<false>>(call, {problem.a.batch, threads, planes.bytes()}, given);
+  is_aligned(problem) ? launch<shallow_marginals_kernel<true>>(call, grid, given)
+                      : launch<shallow_marginals_kernel<false>>(call, grid, given);
 }
 
 }  // namespace sparring::cuda

@@ -82,6 +82,14 @@ def test_walks_that_make_their_own_gradients(shape, scale, forbidden, masked):
         assert_matches({**made, "mask": made["mask"] & spans} if masked else made, scale)
 
 
+@pytest.mark.parametrize("sequences", [3, 4000])
+@pytest.mark.parametrize("score", [-1e9, torch.finfo(torch.float32).min / 32])
+def test_huge_transitions_share_out_each_step(device, sequences, score):
+    transitions = torch.full((8, 8), score, requires_grad=True)
+    chain.log_partition(torch.zeros(sequences, 20, 8), transitions).sum().backward()
+    torch.testing.assert_close(transitions.grad, torch.full((8, 8), sequences * 19 / 64), rtol=1e-4, atol=0)
+
+
 @given(
     sizes=st.tuples(st.integers(0, 5), st.sampled_from([0, 1, 2, 3, 9, 35]), st.sampled_from([1, 2, 5, 16, 33])),
     dtype=st.sampled_from(FLOATS),

@@ -34,6 +34,7 @@ KERNEL_SHAPES = {
     "small": (611, 19, 21, 18),
     "small_widest": (37, 47, 64, 63),
     "shallow": (2, 150, 133, 121),
+    "shallow_widest": (2, 141, 143, 157),
     "fitted": (125, 66, 17, 69),
     "tiles": (2, 170, 74, 180),
     "tiles_fringed": (2, 131, 147, 129),
