@@ -1,6 +1,7 @@
 // Follows paths back through a chain's messages.
 #include "core/math/random.h"
 #include "cuda/chain/kernels.cuh"
+#include "cuda/ptx/hints.cuh"
 
 namespace sparring::cuda::chain {
 namespace {
@@ -62,24 +63,32 @@ __global__ void __launch_bounds__(Threads)
   const T* onward = scores.final ? &scores.final(0, sequence, 0) : &kNoScore<T>;
   int64_t stride = scores.final ? scores.final.column_stride : 0;
   int begin = 0, end = states, side = 0;
-  T early[at_least(Held, 1)];
+  T early[at_least(Held, 1)], onward_scores[at_least(Held, 1)];
   const auto load_early = [&](const T* row) {
 #pragma unroll
     for (int n = 0; n < Held; ++n) early[n] = row[min(thread + n * Threads, states - 1)];
   };
-  load_early(message);
-#pragma unroll 1
-  for (int64_t iteration = 0; step >= steps.begin; ++iteration, --step) {
-    T keys[at_least(Held, 1)];
-    // Loads that are clamped, and not skipped, all go out together.
-#pragma unroll
-    for (int n = 0; n < Held; ++n) keys[n] = onward[max(min(thread + n * Threads, end - 1), begin) * stride];
+  // Each step waits for these loads, so their offsets stay in registers.
+  int64_t offsets[at_least(Held, 1)];
+  const auto load_onward = [&] {
+    compute_now(onward);
 #pragma unroll
     for (int n = 0; n < Held; ++n) {
       const int source = thread + n * Threads;
-      keys[n] = source >= begin && source < end ? early[n] + keys[n] : -kInfinity<T>;
+      onward_scores[n] = source >= begin && source < end ? __ldg(onward + offsets[n]) : -kInfinity<T>;
     }
-    if (step > 0) load_early(message - problem.forward.row_stride);
+  };
+  const auto set_offsets = [&](int64_t by) {
+#pragma unroll
+    for (int n = 0; n < Held; ++n) offsets[n] = pinned((thread + n * Threads) * by);
+  };
+  load_early(message), set_offsets(stride), load_onward(), set_offsets(scores.transitions.row_stride);
+#pragma unroll 1
+  for (int64_t iteration = 0; step >= steps.begin; ++iteration, --step) {
+    T keys[at_least(Held, 1)];
+#pragma unroll
+    for (int n = 0; n < Held; ++n) compute_now(keys[n] = early[n] + onward_scores[n]);
+    load_early(step > 0 ? message - problem.forward.row_stride : message);
     const auto each = [&](const auto& visit) {
 #pragma unroll
       for (int n = 0; n < Held; ++n) visit(thread + n * Threads, keys[n]);
@@ -105,8 +114,7 @@ __global__ void __launch_bounds__(Threads)
       onward = transitions + state * scores.transitions.column_stride;
       stride = scores.transitions.row_stride;
       begin = max(state - upper, 0), end = min(state + lower, states - 1) + 1;
-      // The first state of a path may have no sources, and earlier steps are then skipped.
-      if (begin >= end) onward = &kNoScore<T>, stride = 0;
+      if (step > steps.begin) load_onward();
     }
     if (thread == 0) *path = state;
     message -= problem.forward.row_stride, transitions -= scores.step_stride, path -= problem.paths.column_stride;
