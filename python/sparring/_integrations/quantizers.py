@@ -84,7 +84,9 @@ class Float8Quantizer(_Deciding, FineGrainedFP8HfQuantizer):
         self._has_bfloat16_scales = saved_dtypes(files, "*.experts.*scale_inv") == {"BF16"}
         is_joined = bool(saved) and not any("down_proj_scale_inv" in names for names in saved.values())
         # Where the load joins the experts' tensors, it cannot join scales that have no axes.
-        self._decide(has_experts and (block is not None or not is_joined))
+        must_widen = block is None and is_joined
+        self.quantization_config.dequantize |= must_widen
+        self._decide(has_experts and not must_widen)
         super()._process_model_before_weight_loading(model, **kwargs)
         for layer in _our_experts(model).values() if self.keeps_packed and is_joined else ():
             if (scales := layer._parameters.get("gate_up_proj_scale_inv")) is not None:
