@@ -134,8 +134,9 @@ class CodeLoader {
     __device__ __forceinline__ uint2 next_factors(int first) {
       const int step = first / kCodeDepth % kAhead;
       if (step == 0) {
+        // After a plain copy, the compiler would load into other registers, and wait at once in order to move them.
         if constexpr (Format::kInByte == 1) {
-          held_ = {asked_[0], asked_[1]};
+          held_ = {Format::factor(codes_, asked_[0]), Format::factor(codes_, asked_[1])};
         } else {
           const auto joined = [&](int n) {
             return asked_[n] | asked_[n + 1] << 8 | asked_[n + 2] << 16 | asked_[n + 3] << 24;
@@ -146,7 +147,7 @@ class CodeLoader {
       }
       const uint32_t word = step < 2 ? held_.x : held_.y;
       const auto factor = [&](int n) {
-        return Format::factor(codes_, Format::kInByte == 1 ? word : __byte_perm(word, 0, 0x4440 + step % 2 * 2 + n));
+        return Format::kInByte == 1 ? word : Format::factor(codes_, __byte_perm(word, 0, 0x4440 + step % 2 * 2 + n));
       };
       return {factor(0), factor(1)};
     }

@@ -74,7 +74,8 @@ struct QuantizedJob
         ring.await_empty();
         if (leads_team() && first == 0) note(ring) = tile;
         loader.load(ring.data() + Shape::Panel::kBytes, first);
-        rows.template copy<kChunk>(ring.data(), first);
+        tile.count <= kChunk / 2 ? rows.template copy<kChunk / 2, kChunk / 2>(ring.data(), first)
+                                 : rows.template copy<kChunk>(ring.data(), first);
         arrive_after_copies(ring.full_barrier());
       }
     }

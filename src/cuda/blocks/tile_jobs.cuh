@@ -83,16 +83,16 @@ class GatheredRows {
     for (int n = 0; n < Members / 16; ++n) {
       const Member<float>& member = members[tile.begin + min(own_line() + 16 * n, tile.count - 1)];
       starts_[n] = x.data + *(is_second ? &member.target : &member.source) * x.row_stride;
-      asm volatile("" : "+l"(starts_[n]));  // or the compiler multiplies again at each step
+      compute_now(starts_[n]);
     }
   }
 
-  // Copies whole groups of AtOnce rows. Those beyond them keep whatever they held, which reaches no result.
-  template <int AtOnce>
+  // Copies whole groups of AtOnce rows, up to Most. Those beyond keep whatever they held, which reaches no result.
+  template <int AtOnce, int Most = Members>
   __device__ __forceinline__ void copy(unsigned box, int first) const {
     const unsigned column = first < remaining_ ? first + 8 * own_piece() : 0;
 #pragma unroll
-    for (int top = 0; top < Members; top += AtOnce) {
+    for (int top = 0; top < Most; top += AtOnce) {
       if (top > 0 && top >= count_) break;
       const void* pieces[AtOnce / 16];
 #pragma unroll

@@ -19,7 +19,9 @@ class TmaLoader {
     const AnyMatrices lines = lines_of(weight);
     const int64_t sizes[] = {2 * lines.columns, lines.rows, choices.in.blocks, choices.out.blocks};
     const int64_t pitches[] = {2 * lines.row_stride, 2 * weight.in_stride, 2 * weight.out_stride};
-    map_ = map_array(lines.data, sizes, pitches, kBoxLines, kPanelBytes, true, true);
+    // Elsewhere, reading ahead fetches much that no step of this tile wants.
+    const bool reads_ahead = (reinterpret_cast<uintptr_t>(lines.data) | pitches[0]) % (2 * kPanelBytes) == 0;
+    map_ = map_array(lines.data, sizes, pitches, kBoxLines, kPanelBytes, true, reads_ahead);
   }
 
   template <class Claim, class Meanwhile>
