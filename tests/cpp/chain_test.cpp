@@ -161,6 +161,18 @@ TEST(Chain, TheGpuPlanKeepsTransitionsOnChipWhereItCan) {
   EXPECT_EQ(plan(2047, 2047, false, 8).method, Method::grid);
 }
 
+TEST(Chain, AFewWalksThroughManyArcsGetClusters) {
+  const auto blocks = [](int64_t states, int64_t arcs, int64_t walks, bool has_clusters = true) {
+    return cuda::chain::blocks_for_each_walk({states, arcs, walks, 4, false, 227 << 10, 132, has_clusters});
+  };
+  EXPECT_EQ(blocks(2900, 47'000, 61), 2);
+  EXPECT_EQ(blocks(400, 76'000, 2), 4);
+  EXPECT_EQ(blocks(2900, 47'000, 61, false), 1);
+  EXPECT_EQ(blocks(2900, 47'000, 70), 1);
+  EXPECT_EQ(blocks(6000, 10'000, 1), 1);
+  EXPECT_EQ(blocks(40'000, 90'000, 1), 0);
+}
+
 TEST(Chain, OnlyManyWalksInWarpsMakeTheirOwnGradients) {
   using namespace cuda::chain;
   const auto fuses = [](int64_t states, int64_t walks) {

@@ -102,17 +102,22 @@ struct FollowArcs {
     int state;
   };
 
-  template <class Team, class At>
-  SPARRING_INLINE static Candidate first_best(const Team& team, Interval places, const At& at) {
-    constexpr int kInFlight = 4;
+  template <int InFlight, class Team, class At>
+  SPARRING_INLINE static Candidate own_best(const Team& team, Interval places, const At& at) {
     Candidate best{-kInfinity<T>, 0};
-    for (int64_t first = places.begin + team.rank; first < places.end; first += kInFlight * team.size) {
-      Candidate own[kInFlight];
+    for (int64_t first = places.begin + team.rank; first < places.end; first += InFlight * team.size) {
+      Candidate own[InFlight];
       SPARRING_UNROLL
-      for (int n = 0; n < kInFlight; ++n) own[n] = at(at_most<int64_t>(first + n * team.size, places.end - 1));
+      for (int n = 0; n < InFlight; ++n) own[n] = at(at_most<int64_t>(first + n * team.size, places.end - 1));
       SPARRING_UNROLL
       for (const Candidate& each : own) best = each.key > best.key ? each : best;
     }
+    return best;
+  }
+
+  template <class Team, class At>
+  SPARRING_INLINE static Candidate first_best(const Team& team, Interval places, const At& at) {
+    const Candidate best = places.size() <= team.size ? own_best<1>(team, places, at) : own_best<4>(team, places, at);
     const T highest = team.highest(best.key);
     return {highest, team.lowest(best.key == highest ? best.state : INT32_MAX)};
   }

@@ -1,125 +1,61 @@
-// Graphs whose vectors fit in shared memory. A block has a walk, and a warp a stream of bundles: the last in its
-// registers, and the others in shared memory as far as it has room. The rest come from the L2 cache. They are spread
-// among those, so that their loads have time to arrive.
+// Graphs whose vectors fit in shared memory. A block has a walk, and a warp a stream of bundles.
 //
 // An iteration sums what arrives at each state, and then takes the states in order to emit. The vector is rescaled
 // only there, so a forward message is kept as soon as it is made.
+//
+// Where multiprocessors are idle, a cluster has the walk. Each block then has a part of every stream, and all states.
 #include "core/chain/schedule_functors.h"
-#include "cuda/chain/bundles.cuh"
+#include "cuda/chain/bundle_stream.cuh"
+#include "cuda/ptx/clusters.cuh"
 
 namespace sparring::cuda::chain {
 namespace {
 
+// A warp sums what has arrived at `count` states in all the cluster's blocks. Each load from another block is slow, so
+// it takes as many values as it can.
 template <class Value>
-class Stream {
-  using Own = LaneArcs<Value>;
-  static_assert(Bundle::kTogether == 2);
-
-  // In bytes from a vector's start. The target is negative until the slice ends.
-  struct Held {
-    typename Value::T scores[Bundle::kTerms];
-    int sources[Bundle::kTerms], target;
-  };
-
-  static constexpr int kHeld = sizeof(Own) != 16 || kHasMean<Value> ? 0 : sizeof(Value) == 4 ? 10 : 6;
-
- public:
-  // `cache` has room for `room` bundles.
-  __device__ __forceinline__ Stream(const Own* packed, Interval bundles, Own* cache, int room)
-      : cache_(pinned(cache) + lane()), first_(packed + bundles.begin * kWarp + lane()) {
-    // The slices whose lanes share targets come first, and are not held.
-    const auto count = static_cast<int>(bundles.size());
-    const bool can_hold = lane() < at_most(count, kHeld) && !first_[(count - 1 - lane()) * kWarp].shares_target();
-    held_count_ = (__ffs(~__ballot_sync(kWholeWarp, can_hold)) - 1) & -2;
-    const int cached = at_most(count - held_count_, room) / 2;
-    far_pairs_ = (count - held_count_) / 2 - cached;
-    near_each_ = cached / (far_pairs_ + 1), near_first_ = cached - near_each_ * far_pairs_;
-#pragma unroll
-    for (int n = 0; n < kHeld; ++n) {
-      const Own own = n < held_count_ ? first_[(count - held_count_ + n) * kWarp] : Own{};
-      const auto bytes = [](unsigned state) { return pinned(static_cast<int>(state * sizeof(Value))); };
-      held_[n] = {{own.scores[0][0], own.scores[0][1]},
-                  {bytes(own.source(0)), bytes(own.source(1))},
-                  pinned(own.ends_slice() ? static_cast<int>(own.target() * sizeof(Value)) : -1)};
-    }
-#pragma unroll 4
-    for (int n = 0; n < 2 * cached; ++n) {
-      const int far_before = n / 2 < near_first_ ? 0 : (n / 2 - near_first_) / near_each_ + 1;
-      cache[n * kWarp + lane()] = first_[(n + 2 * far_before) * kWarp];
-    }
-  }
-
-  __device__ __forceinline__ void carry(const Slot<Value>* vector, Slot<Value>* arrived) const {
-    LaneSum<Value> sum;
-    const auto take = [&](const Own& arcs, const Slot<Value>& first, const Slot<Value>& second) {
-      sum.add(arcs, first.value, second.value);
-      if (!arcs.ends_slice()) return;
-      if (arcs.shares_target()) sum.merge(arcs.lanes());
-      if ((lane() & (arcs.lanes() - 1)) == 0) arrived[arcs.target()] = {sum.value()};
-      sum = {};
-    };
-    const auto take_two = [&](const Own& one, const Own& two) {
-      const Slot<Value> values[] = {vector[one.source(0)], vector[one.source(1)], vector[two.source(0)],
-                                    vector[two.source(1)]};
-      take(one, values[0], values[1]), take(two, values[2], values[3]);
-    };
-    const Own *near = cache_, *far = first_ + 2 * near_first_ * kWarp;
-    const auto take_near = [&](int pairs) {
+__device__ __forceinline__ void join_arrivals(const Slot<Value>* arrived, Slot<Value>* joined, int count, int blocks) {
+  constexpr int kEach = 16 % sizeof(Value) == 0 ? 16 / sizeof(Value) : 1, kInFlight = 2;
+  using Some = Slot<std::array<Value, kEach>>;
+  const auto* const own = reinterpret_cast<const Some*>(arrived);
+  const int end = ceil_div(count, kEach);
 #pragma unroll 1
-      for (; pairs > 0; --pairs, near += 2 * kWarp) take_two(Own(near[0]), Own(near[kWarp]));
-    };
-    Own coming[2][2];
-    const auto ask = [&](Own(&pair)[2], bool exists) {
-      if (exists) pair[0] = far[0], pair[1] = far[kWarp];
-      far += 2 * (near_each_ + 1) * kWarp;
-    };
-    ask(coming[0], far_pairs_ > 0), ask(coming[1], far_pairs_ > 1);
-    take_near(near_first_);
-#pragma unroll 1
-    for (int left = far_pairs_; left > 0; left -= 2) {
+  for (int first = lane(); first < end; first += kInFlight * kWarp) {
+    const auto load = [&](const Some* part, Some(&values)[kInFlight]) {
 #pragma unroll
-      for (int n = 0; n < 2 && n < left; ++n) {
-        take_two(coming[n][0], coming[n][1]);
-        ask(coming[n], left > n + 2);
-        take_near(near_each_);
+      for (int n = 0; n < kInFlight; ++n) values[n] = part[at_most(first + n * kWarp, end - 1)];
+    };
+    Some sums[kInFlight], more[kInFlight];
+    load(own, sums);
+#pragma unroll 1
+    for (int other = 1; other < blocks; ++other) {
+      load(in_block((blockIdx.x + other) & (blocks - 1), own), more);
+#pragma unroll
+      for (int n = 0; n < kInFlight * kEach; ++n) {
+        Value& sum = sums[n / kEach].value[n % kEach];
+        sum = sum_of({sum, more[n / kEach].value[n % kEach]});
       }
     }
 #pragma unroll
-    for (int first = 0; first < kHeld; first += 2) {
-      if (first >= held_count_) return;
-      Slot<Value> values[4];
-#pragma unroll
-      for (int n = 0; n < 4; ++n) values[n] = *at_byte(vector, held_[first + n / 2].sources[n % 2]);
-#pragma unroll
-      for (int n = 0; n < 2; ++n) {
-        const Held& own = held_[first + n];
-        sum.add({{{own.scores[0], own.scores[1]}}}, values[2 * n].value, values[2 * n + 1].value);
-        if (own.target >= 0) *at_byte(arrived, own.target) = {sum.value()}, sum = {};
-      }
+    for (int n = 0; n < kInFlight; ++n) {
+      if (first + n * kWarp < end) reinterpret_cast<Some*>(joined)[first + n * kWarp] = sums[n];
     }
   }
+  __syncwarp();
+}
 
- private:
-  template <class Item>
-  __device__ __forceinline__ static Item* at_byte(Item* first, int bytes) {
-    return reinterpret_cast<Item*>(const_cast<char*>(reinterpret_cast<const char*>(first)) + bytes);
-  }
-
-  const Own *const cache_, *const first_;
-  int held_count_;
-  int near_first_, far_pairs_, near_each_;  // some near pairs come first, and then some after each far one
-  Held held_[at_least(kHeld, 1)];
-};
-
-template <class Value, class T = typename Value::T>
+// If it MayJoin, a walk has 2^block_bits blocks, the first of which writes its results.
+template <class Value, bool MayJoin, class T = typename Value::T>
 __global__ void __launch_bounds__(Bundle::kMostStreams* kWarp, 1)
     bundle_kernel(const __grid_constant__ Walks<T> walks,
-                  const __grid_constant__ Matrices<const LaneArcs<Value>> packed, int room) {
+                  const __grid_constant__ Matrices<const LaneArcs<Value>> packed, int room, int block_bits) {
   // A thread loads this many of its emissions an iteration early.
   constexpr int kEarly = sizeof(Value) == 4 ? 12 : sizeof(Value) == 8 ? 6 : 2, kStepsAhead = 6;
   const Scores<T>& scores = walks.scores;
   if (scores.is_skipped()) return;
-  const Walk<T> walk(walks, walks.route(blockIdx.x));
+  if (!MayJoin) block_bits = 0;
+  const Walk<T> walk(walks, walks.route(blockIdx.x >> block_bits));
+  const int blocks = 1 << block_bits, block = static_cast<int>(blockIdx.x) & (blocks - 1);
   const int states = scores.states(), thread = threadIdx.x, threads = blockDim.x, warp = thread / kWarp;
   const auto vector_bytes = static_cast<int>(graph_vector_bytes(states, sizeof(Value)));
   char* const memory = dynamic_shared<char>() + kGraphLevelBytes;
@@ -127,13 +63,15 @@ __global__ void __launch_bounds__(Bundle::kMostStreams* kWarp, 1)
   auto* const vector = reinterpret_cast<Slot<Value>*>(memory);
   auto* const arrived = reinterpret_cast<Slot<Value>*>(memory + vector_bytes);
   const int64_t matrix = scores.by_sequence ? walk.stretch * scores.sequences() + walk.sequence : walk.stretch;
-  const Stream<Value> stream(&packed(matrix, 0, 0), walk.arcs().stream(warp),
-                             reinterpret_cast<LaneArcs<Value>*>(memory + 2 * vector_bytes) + warp * room * kWarp, room);
+  const LaneArcs<Value>* const bundles = &packed(matrix, 0, 0);
+  const Stream<Value, held_bundles<Value>(MayJoin)> stream(
+      bundles, part_of_stream(bundles, walk.arcs().stream(warp), (block + warp) & (blocks - 1), blocks),
+      reinterpret_cast<LaneArcs<Value>*>(memory + 2 * vector_bytes) + warp * room * kWarp, room);
 
   const int steps = static_cast<int>(walk.steps.size()), kept_lag = walk.reversed ? 0 : 1;
   const auto opening = static_cast<int>(at_least<int64_t>(at_most<int64_t>(walk.opening, steps + 1), -1));
   const auto first_kept = static_cast<int>(at_most<int64_t>(walk.keeping.begin, steps + 2)) - kept_lag;
-  const auto kept_iterations = static_cast<unsigned>(walk.keeping.size());
+  const auto kept_iterations = static_cast<unsigned>(block == 0 ? walk.keeping.size() : 0);
   CellRow<T> kept = walk.kept(0);
   const int64_t kept_step = walk.kept(1).data - kept.data;
   Level<T> level = Value::zero().level();
@@ -146,10 +84,11 @@ __global__ void __launch_bounds__(Bundle::kMostStreams* kWarp, 1)
   for (int state = thread; state < vector_bytes / static_cast<int>(sizeof(Value)); state += threads) {
     const Value start = state < states ? walk.template start<Value>(0, state) : Value::zero();
     vector[state] = {start}, arrived[state] = {Value::zero()};
-    if (state < states && !walk.reversed && walk.keeps(0)) kept.store(Single{state}, start);
+    if (state < states && block == 0 && !walk.reversed && walk.keeps(0)) kept.store(Single{state}, start);
     level = higher_level<Value>(level, start.level());
   }
   share_level(0);
+  if (blocks > 1) sync_cluster();
 
   // A warp emits a run of states, two rows of lanes at a time. Those beyond the last stay zero.
   const int run = round_up(ceil_div(states, threads / kWarp), kEmittedTogether), own_state = warp * run + lane();
@@ -182,9 +121,16 @@ __global__ void __launch_bounds__(Bundle::kMostStreams* kWarp, 1)
         highest_level<Value>(Team::in_step(kWarp), own_level[iteration % 2 * Bundle::kMostStreams]));
     taken.exponent += shift.exponent;
     if constexpr (kHasMean<Value>) taken.mean += shift.mean;
-    __syncthreads();
+    const bool joins = moves && blocks > 1;
+    if (joins) {
+      sync_cluster_on_chip();
+      join_arrivals(arrived + own_state - lane(), vector + own_state - lane(), own_run, blocks);
+      arrive_in_cluster();
+    } else {
+      __syncthreads();
+    }
 
-    const Slot<Value>* const source = (moves ? arrived : vector) + own_state;
+    const Slot<Value>* const source = (moves && !joins ? arrived : vector) + own_state;
     const int stored = static_cast<unsigned>(iteration - first_kept) < kept_iterations ? own_left : 0;
     const auto emit = [&](int place, T first, T second) {
       const Slot<Value> both[] = {source[place], source[place + kWarp]};
@@ -209,7 +155,9 @@ __global__ void __launch_bounds__(Bundle::kMostStreams* kWarp, 1)
     for (int place = kEarly * kWarp; place < own_run; place += kEmittedTogether)
       emit(place, score_at(place), score_at(place + kWarp));
     share_level(iteration + 1);
+    if (joins) await_cluster();
   }
+  if (block != 0) return;
   const double offset = offsets.sum();
   for (int state = thread; state < states; state += threads) walk.finish(0, state, vector[state].value, taken, offset);
 }
@@ -217,7 +165,7 @@ __global__ void __launch_bounds__(Bundle::kMostStreams* kWarp, 1)
 }  // namespace
 
 template <class T>
-void walk_bundles(const Call& call, const Walks<T>& given) {
+void walk_bundles(const Call& call, const Walks<T>& given, int blocks) {
   Walks<T> walks = given;
   Held<AnyMatrices> rows;
   if (walks.scores.emissions.column_stride != 1) {
@@ -227,7 +175,7 @@ void walk_bundles(const Call& call, const Walks<T>& given) {
   const auto offsets = find_step_offsets(call, walks.scores);
   walks.step_offsets = offsets;
   const Arcs& arcs = walks.scores.by_target;
-  call.note("walks over bundles", {arcs.streams()});
+  call.note("walks over bundles", {arcs.streams(), blocks});
   with_value_type<ScalarMath<T>>(walks.kind, [&]<class Value>(Value) {
     const auto packed = pack_bundles<Value>(call, walks.scores, walks.stretch_count, walks.stretches[0].reversed,
                                             walks.stretches[1].reversed);
@@ -236,12 +184,13 @@ void walk_bundles(const Call& call, const Walks<T>& given) {
     const int64_t wanted = ceil_div<int64_t>(arcs.most_bundles, arcs.streams()) + 1;
     const int room =
         static_cast<int>(at_most<int64_t>(wanted, (gpu(call).most_shared_bytes - fixed) / each)) & -Bundle::kTogether;
-    launch<bundle_kernel<Value>>(call, {walks.count(), arcs.streams() * kWarp, fixed + room * each}, walks, packed,
-                                 room);
+    const Grid grid{walks.count() * blocks, arcs.streams() * kWarp, fixed + room * each, blocks};
+    blocks > 1 ? launch<bundle_kernel<Value, true>>(call, grid, walks, packed, room, std::countr_zero<unsigned>(blocks))
+               : launch<bundle_kernel<Value, held_bundles<Value>(false) == 0>>(call, grid, walks, packed, room, 0);
   });
 }
 
-template void walk_bundles(const Call&, const Walks<float>&);
-template void walk_bundles(const Call&, const Walks<double>&);
+template void walk_bundles(const Call&, const Walks<float>&, int);
+template void walk_bundles(const Call&, const Walks<double>&, int);
 
 }  // namespace sparring::cuda::chain

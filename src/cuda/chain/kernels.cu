@@ -38,8 +38,10 @@ void walk_graph(const Call& call, const Walks<T>& walks) {
                              parts_of(walks.kind) * static_cast<int>(sizeof(T)),
                              scores.by_sequence,
                              gpu(call).most_shared_bytes,
-                             gpu(call).multiprocessors};
-  walks.longest() < INT32_MAX / 2 && stays_on_chip(problem) ? walk_bundles(call, walks) : walk_large_graph(call, walks);
+                             gpu(call).multiprocessors,
+                             gpu(call).runs_hopper_kernels};
+  const int blocks = walks.longest() < INT32_MAX / 2 ? blocks_for_each_walk(problem) : 0;
+  blocks > 0 ? walk_bundles(call, walks, blocks) : walk_large_graph(call, walks);
 }
 
 template <class T>

@@ -20,7 +20,7 @@ void walk_terms(const Call& call, const Walks<T>& walks, const Problem& problem,
 template <class T>
 void walk_grid(const Call& call, const Walks<T>& walks);
 template <class T>
-void walk_bundles(const Call& call, const Walks<T>& walks);
+void walk_bundles(const Call& call, const Walks<T>& walks, int blocks);
 template <class T>
 void walk_large_graph(const Call& call, const Walks<T>& walks);
 void sum_bundles(const Call& call, const EdgeSums<float>& problem);

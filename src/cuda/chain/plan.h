@@ -199,6 +199,7 @@ struct GraphProblem {
   int value_bytes;
   bool varies_by_sequence;
   int shared_bytes, multiprocessors;
+  bool has_clusters;
 };
 
 // A block that has a walk through a graph keeps its warps' levels, and two vectors with a spare state each.
@@ -207,15 +208,25 @@ SPARRING_INLINE int64_t graph_vector_bytes(int64_t states, int value_bytes) {
   return round_up(states + 1, kEmittedTogether) * value_bytes;
 }
 
-// Whether a block for each walk is possible, and faster than all blocks sharing each iteration.
-inline bool stays_on_chip(const GraphProblem& problem) {
-  if (kGraphLevelBytes + 2 * graph_vector_bytes(problem.states, problem.value_bytes) > problem.shared_bytes)
-    return false;
-  // In nanoseconds. Walks that share their arcs read whole sectors of their vectors.
+// How many blocks should have each walk. With 0, all blocks share each iteration.
+inline int blocks_for_each_walk(const GraphProblem& problem) {
+  if (kGraphLevelBytes + 2 * graph_vector_bytes(problem.states, problem.value_bytes) > problem.shared_bytes) return 0;
+  // An iteration's nanoseconds on an H100. Walks that share their arcs read whole sectors of their vectors.
   const auto arcs = static_cast<double>(problem.arcs), states = static_cast<double>(problem.states);
   const double each_arc = problem.varies_by_sequence || problem.walks < 8 ? 0.01 : 0.002;
-  return static_cast<double>(ceil_div<int64_t>(problem.walks, problem.multiprocessors)) * 0.1 * (arcs + states) <
-         8000 + static_cast<double>(problem.walks) * (each_arc * arcs + 0.015 * states) * 132 / problem.multiprocessors;
+  double fastest =
+      8000 + static_cast<double>(problem.walks) * (each_arc * arcs + 0.015 * states) * 132 / problem.multiprocessors;
+  int best = 0;
+  for (const int blocks : {1, 2, 4}) {
+    // A cluster lies within one group of multiprocessors, so large ones leave some unused.
+    const int usable = blocks > 2 ? problem.multiprocessors * 7 / 8 : problem.multiprocessors;
+    if (blocks > 1 && (!problem.has_clusters || problem.walks * blocks > usable)) break;
+    const auto waves = static_cast<double>(ceil_div<int64_t>(problem.walks, problem.multiprocessors));
+    const double joining = blocks > 1 ? 700 + (blocks - 1) * (100 + 0.2 * states) : 0;
+    const double time = waves * 0.1 * ((0.15 + 0.85 / blocks) * arcs + states) + joining;
+    if (time < fastest) fastest = time, best = blocks;
+  }
+  return best;
 }
 
 // How many steps' vectors a block holds while it sums a graph's edges. With 0 it cannot.

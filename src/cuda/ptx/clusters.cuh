@@ -1,4 +1,4 @@
-// Clusters of blocks, which write to each other's shared memory. Only a kernel that runs on sm_90 may call these.
+// Clusters of blocks, which reach each other's shared memory. Only a kernel that runs on sm_90 may call these.
 #pragma once
 
 #include "cuda/ptx/barriers.cuh"
@@ -15,13 +15,32 @@ __device__ __forceinline__ void publish_barriers() {
   SPARRING_CLUSTER_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }
 
-__device__ __forceinline__ void sync_cluster() {
-  SPARRING_CLUSTER_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" :: : "memory");
+__device__ __forceinline__ void arrive_in_cluster() {
+  SPARRING_CLUSTER_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
 }
+__device__ __forceinline__ void await_cluster() { SPARRING_CLUSTER_ASM("barrier.cluster.wait;" :: : "memory"); }
+__device__ __forceinline__ void sync_cluster() { arrive_in_cluster(), await_cluster(); }
 
 // The same, after which each block sees what the others wrote before it.
 __device__ __forceinline__ void sync_cluster_in_order() {
   SPARRING_CLUSTER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory");
+}
+
+// The same for what each block wrote to its own shared memory, which need not wait for its other stores.
+__device__ __forceinline__ void sync_cluster_on_chip() {
+#if CUDART_VERSION >= 12080
+  SPARRING_CLUSTER_ASM("fence.release.sync_restrict::shared::cta.cluster;" :: : "memory");
+  sync_cluster();
+#else
+  sync_cluster_in_order();
+#endif
+}
+
+// The same place in another block's shared memory.
+template <class T>
+__device__ __forceinline__ T* in_block([[maybe_unused]] unsigned rank_in_cluster, T* shared) {
+  SPARRING_CLUSTER_ASM("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank_in_cluster));
+  return shared;
 }
 
 // One arrival. The phase also waits for this many bytes from `send_to_block`.
