@@ -17,6 +17,7 @@ from sparring._operator.checks import (
     checked_integers,
     checked_number,
 )
+from sparring._operator.modes import is_ordinary, is_plainly_trained
 from sparring._structure.checks import Lengths, checked_score, integers_beside, is_readable, lengths_beside
 
 _SIGNED = tuple(dtype for dtype in INTEGERS if dtype.is_signed)
@@ -49,6 +50,11 @@ def ctc_loss(
     Returns:
         `[B]` with no reduction, and otherwise one number.
     """
+    if _needs_no_conversion(log_probs, targets, input_lengths, target_lengths) and type(blank) is int:
+        counts: Any = target_lengths
+        longest = max([0, *counts.tolist()]) if counts.is_cpu else targets.shape[1]
+        options = blank, bool(fused_log_softmax), longest, checked_reduction(reduction), bool(zero_infinity)
+        return losses.quick_ctc(log_probs, targets, input_lengths, target_lengths, *options, True)
     is_alone = isinstance(log_probs, Tensor) and log_probs.dim() == 2
     scores = checked_score(
         "log_probs", log_probs.unsqueeze(1) if is_alone else log_probs, "frames, utterances, classes"
@@ -152,6 +158,16 @@ def rnnt_loss(
         checked_number("clamp", clamp),
     )
     return loss
+
+
+def _needs_no_conversion(scores: Any, *integers: Any) -> bool:
+    """Whether CTC's tensors are trained through eagerly, and C++ can take them as they are."""
+    if not (is_plainly_trained(scores) and scores.dim() == 3):
+        return False
+    for own, rank in zip(integers, (2, 1, 1), strict=True):
+        if not (is_ordinary(own) and own.dtype in INTEGERS[:2] and own.dim() == rank and own.is_cpu == scores.is_cpu):
+            return False
+    return True
 
 
 def checked_reduction(reduction: Any) -> int:

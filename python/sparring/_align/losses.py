@@ -12,6 +12,7 @@ from sparring._operator.checks import compute_dtype
 from sparring._operator.description import Gradients, MaybeTensor, Operator, Size
 from sparring._operator.modes import hidden_from_dynamo, is_tracked
 from sparring._operator.native import number_of
+from sparring._operator.quick_losses import quick_loss
 from sparring._operator.registration import operator
 from sparring._structure.description import Items, MaybeItems, empty_saved
 
@@ -151,6 +152,13 @@ class ForcedAlign(Operator[Alignment]):
     def jvp(self, results: Alignment, tangents: "ForcedAlign") -> Gradients:
         taken = tangents.log_probs.gather(2, results.labels.clamp(min=0).unsqueeze(2)).squeeze(2)
         return {"scores": torch.where(results.labels < 0, 0, taken)}
+
+
+def _ctc_gradient(tensors: Any, options: Any, saved: Any, grad: Tensor, _: Any) -> tuple[Tensor]:
+    return (CtcGradient.dispatch_below_autograd(*tensors, *options[:-2], *saved, grad),)
+
+
+quick_ctc = quick_loss(CtcLoss, Loss, _ctc_gradient)
 
 
 @hidden_from_dynamo

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparring import chain
-from sparring._chain.likelihood import REDUCTIONS, CrfLikelihood, constrained
+from sparring._chain.likelihood import REDUCTIONS, CrfLikelihood, constrained, quick_likelihood
 from sparring._operator.checks import (
     INTEGERS,
     check_like,
@@ -17,7 +17,7 @@ from sparring._operator.checks import (
     checked_integer,
     float32_under_autocast,
 )
-from sparring._operator.modes import hidden_from_dynamo, is_tracked
+from sparring._operator.modes import hidden_from_dynamo, is_ordinary, is_plainly_trained, is_tracked
 from sparring._operator.modules import draw_parameters
 from sparring._structure.checks import checked_mask, checked_score
 from sparring._structure.functions import promoted
@@ -77,6 +77,23 @@ def _likelihood(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tens
     scores, _ = promoted(emissions, transitions, start, end)
     out: Tensor = CrfLikelihood.dispatch(*scores, *others, is_tracked(*scores))[0]
     return out
+
+
+def _needs_no_conversion(
+    num_tags: int, emissions: Any, transitions: Any, start: Any, end: Any, tags: Any, mask: Any
+) -> bool:
+    """Whether they are trained through eagerly, and C++ can take them as they are."""
+    return (
+        is_plainly_trained(transitions)
+        and is_ordinary(emissions)
+        and type(start) is type(end) is type(transitions)
+        and emissions.dtype is transitions.dtype is start.dtype is end.dtype
+        and is_ordinary(tags)
+        and tags.dtype is torch.int64
+        and len(shape := tags.shape) == 2
+        and emissions.shape == (*shape, num_tags)
+        and (mask is None or (is_ordinary(mask) and mask.dtype is torch.bool and mask.shape == shape))
+    )
 
 
 class CRF(nn.Module):
@@ -141,6 +158,10 @@ class CRF(nn.Module):
         """
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction: expected one of {', '.join(REDUCTIONS)}, got {reduction!r}")
+        scores = [emissions, self.transitions, self.start_transitions, self.end_transitions]
+        options = *self._constraint_list(), bool(self.batch_first), REDUCTIONS[reduction]
+        if _needs_no_conversion(self.num_tags, *scores, tags, mask):
+            return quick_likelihood(*scores, tags, mask, *options, True)
         scores, mask = self._checked(emissions, mask)
         if isinstance(tags, Tensor) and tags.dtype == torch.bool:
             check_like(
@@ -149,7 +170,7 @@ class CRF(nn.Module):
         else:
             check_like("tags", tags, INTEGERS, (self._axes(), emissions.shape[:2]), "emissions", emissions)
             tags = tags.long()
-        return _likelihood(*scores, tags, mask, *self._constraint_list(), bool(self.batch_first), REDUCTIONS[reduction])
+        return _likelihood(*scores, tags, mask, *options)
 
     def marginals(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
         """The probability of each tag at each step, shaped like the emissions. It is 0 at a masked step."""
@@ -193,7 +214,8 @@ class CRF(nn.Module):
         return f"num_tags={self.num_tags}" + (", batch_first=True" if self.batch_first else "")
 
     def _constraint_list(self) -> list[Tensor | None]:
-        if all(constraint is None for constraint in self._constraints.values()):
+        allowed, at_start, at_end = self._constraints.values()
+        if allowed is at_start is at_end is None:
             return [None, None, None]
         constraints = self.allowed, self.allowed_start, self.allowed_end
         return [None if constraint is None else constraint.to(self.transitions.device) for constraint in constraints]

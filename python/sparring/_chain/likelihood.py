@@ -11,6 +11,7 @@ from sparring._chain.operators import OPERATORS, Chain, chain_saved_bytes
 from sparring._operator.description import Gradients, MaybeTensor, Operator, bits_of
 from sparring._operator.modes import is_tracked
 from sparring._operator.native import number_of
+from sparring._operator.quick_losses import quick_loss
 from sparring._operator.registration import operator
 from sparring._structure.description import empty_gradients, empty_saved
 
@@ -142,3 +143,12 @@ class CrfGradients(_Tagged, Operator[ScoreGradients]):
 
     def outputs(self) -> ScoreGradients:
         return ScoreGradients(*empty_gradients(self.scores(), self.wanted))
+
+
+def _score_gradients(tensors: Any, options: Any, saved: Any, grad: Tensor, needed: Any) -> tuple[Any, ...]:
+    wanted = needed[0] | needed[1] << 1 | needed[2] << 2 | needed[3] << 3
+    found: tuple[Any, ...] = CrfGradients.dispatch_below_autograd(*tensors, options[0], *saved, grad, wanted)
+    return found if wanted == 0b1111 else tuple(own if flag else None for own, flag in zip(found, needed, strict=False))
+
+
+quick_likelihood = quick_loss(CrfLikelihood, Likelihood, _score_gradients)

@@ -57,6 +57,13 @@ def is_plain(*required: Any, optional: tuple[Any, ...] = ()) -> bool:
     return not is_any_autocast_enabled()
 
 
+def is_plainly_trained(scores: Any) -> bool:
+    """Whether ordinary autograd, and nothing else, records a call on these scores, which need no cast."""
+    if not (is_eager() and is_grad_enabled() and is_ordinary(scores) and scores.requires_grad):
+        return False
+    return scores.dtype in (torch.float32, torch.float64)
+
+
 def hidden_from_dynamo(function: _Function) -> _Function:
     """For a function that asks whether derivatives are wanted, which is only known once the transforms have run."""
     # Importing Dynamo takes seconds, so it is told once something else has imported it.
