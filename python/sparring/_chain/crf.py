@@ -158,10 +158,10 @@ class CRF(nn.Module):
         """
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction: expected one of {', '.join(REDUCTIONS)}, got {reduction!r}")
-        scores = [emissions, self.transitions, self.start_transitions, self.end_transitions]
+        given = emissions, self.transitions, self.start_transitions, self.end_transitions
         options = *self._constraint_list(), bool(self.batch_first), REDUCTIONS[reduction]
-        if _needs_no_conversion(self.num_tags, *scores, tags, mask):
-            return quick_likelihood(*scores, tags, mask, *options, True)
+        if _needs_no_conversion(self.num_tags, *given, tags, mask):
+            return quick_likelihood(*given, tags, mask, *options, True)
         scores, mask = self._checked(emissions, mask)
         if isinstance(tags, Tensor) and tags.dtype == torch.bool:
             check_like(
