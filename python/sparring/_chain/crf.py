@@ -159,10 +159,10 @@ class CRF(nn.Module):
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction: expected one of {', '.join(REDUCTIONS)}, got {reduction!r}")
         given = emissions, self.transitions, self.start_transitions, self.end_transitions
-        options = *self._constraint_list(), bool(self.batch_first), REDUCTIONS[reduction]
+        options = *self._constraints_beside(given[1]), bool(self.batch_first), REDUCTIONS[reduction]
         if _needs_no_conversion(self.num_tags, *given, tags, mask):
             return quick_likelihood(*given, tags, mask, *options, True)
-        scores, mask = self._checked(emissions, mask)
+        scores, mask = self._checked(emissions, given[1:], mask)
         if isinstance(tags, Tensor) and tags.dtype == torch.bool:
             check_like(
                 "tags", tags, (torch.bool,), (f"{self._axes()}, num_tags", emissions.shape), "emissions", emissions
@@ -213,12 +213,17 @@ class CRF(nn.Module):
     def extra_repr(self) -> str:
         return f"num_tags={self.num_tags}" + (", batch_first=True" if self.batch_first else "")
 
-    def _constraint_list(self) -> list[Tensor | None]:
+    def _constraints_beside(self, transitions: Tensor) -> list[Tensor | None]:
         allowed, at_start, at_end = self._constraints.values()
-        if allowed is at_start is at_end is None:
+        if allowed is None and at_start is None and at_end is None:
             return [None, None, None]
-        constraints = self.allowed, self.allowed_start, self.allowed_end
-        return [None if constraint is None else constraint.to(self.transitions.device) for constraint in constraints]
+        found = []
+        for name in _CONSTRAINTS:
+            own = self._constraints[name]
+            found.append(
+                own if own is None or own.device == transitions.device else getattr(self, name).to(transitions.device)
+            )
+        return found
 
     def _axes(self) -> str:
         return "batch, steps" if self.batch_first else "steps, batch"
@@ -226,11 +231,10 @@ class CRF(nn.Module):
     def _batch_first(self, value: Tensor) -> Tensor:
         return value if self.batch_first else value.transpose(0, 1)
 
-    def _checked(self, emissions: Tensor, mask: Tensor | None) -> tuple[list[Tensor], Tensor | None]:
+    def _checked(
+        self, emissions: Tensor, parameters: Sequence[Tensor], mask: Tensor | None
+    ) -> tuple[list[Tensor], Tensor | None]:
         """The four scores, and a bool mask. C++ would name their axes in its own order."""
-        parameters = [
-            float32_under_autocast(own) for own in (self.transitions, self.start_transitions, self.end_transitions)
-        ]
         emissions = checked_score("emissions", emissions)
         if emissions.dim() != 3 or emissions.shape[2] != self.num_tags:
             raise ValueError(
@@ -239,11 +243,12 @@ class CRF(nn.Module):
             )
         if (mask := checked_mask(mask)) is not None:
             check_shape("mask", mask, (self._axes(), emissions.shape[:2]))
-        return [emissions, *parameters], mask
+        return [emissions, *map(float32_under_autocast, parameters)], mask
 
     def _chain(self, emissions: Tensor, mask: Tensor | None) -> dict[str, Any]:
         """The keywords of a function in `sparring.chain`."""
-        (emissions, *parameters), mask = self._checked(emissions, mask)
-        scores = [self._batch_first(emissions), *constrained(parameters, self._constraint_list())]
+        given = self.transitions, self.start_transitions, self.end_transitions
+        (emissions, *parameters), mask = self._checked(emissions, given, mask)
+        scores = [self._batch_first(emissions), *constrained(parameters, self._constraints_beside(given[0]))]
         named = dict(zip(("emissions", "transitions", "initial", "final"), scores, strict=True))
         return {**named, "mask": None if mask is None else self._batch_first(mask)}

@@ -60,11 +60,14 @@ class QuickMatmul(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, semiring: int) -> Any:
         out, saved = call_typed(_saving_product, a, b, semiring)
         ctx.save_for_backward(a, b, saved)
+        ctx.set_materialize_grads(False)
         ctx.semiring = semiring
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
+        if grad is None:
+            return None, None, None
         a, b, saved = ctx.saved_tensors
         want_a, want_b, _ = ctx.needs_input_grad
         semiring = ctx.semiring

@@ -27,11 +27,14 @@ def quick_loss(described: Any, named: Any, gradients: Callable[..., tuple[Any, .
     def forward(ctx: Any, *arguments: Any) -> Any:
         loss, *saved = described.dispatch_below_autograd(*arguments)
         ctx.save_for_backward(*arguments[:count], *saved)
+        ctx.set_materialize_grads(False)
         ctx.options = arguments[count:]
         return loss
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         kept, needed = ctx.saved_tensors, ctx.needs_input_grad
+        if grad is None:
+            return (None,) * len(needed)
         is_watched = is_grad_enabled() or not is_eager() or type(grad) not in PLAIN_TYPES
         found = (general_gradients if is_watched else gradients)(kept[:count], ctx.options, kept[count:], grad, needed)
         return (*found, *[None] * (len(needed) - len(found)))

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch.autograd import forward_ad, grad
+from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.checkpoint import checkpoint
 
-from sparring import align, nn
+from sparring import align, matmul, nn
 
 each_loss = pytest.mark.parametrize("name", ["crf", "ctc"])
 
@@ -60,3 +61,23 @@ def test_the_loss_may_be_changed_in_place_but_not_the_scores(device, name):
     copy += 1
     with pytest.raises(RuntimeError, match="inplace"):
         out.backward()
+
+
+@each_loss
+def test_no_gradient_stays_none(device, name):
+    class Blocked(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, value: value.clone())
+        backward = staticmethod(lambda ctx, _: None)
+
+    leaves, loss = loss_of(name)
+    (Blocked.apply(loss(leaves[0])) + Blocked.apply(matmul(leaves[0], leaves[0].mT, "log")).sum()).backward()
+    assert all(own.grad is None for own in leaves)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])
+def test_a_parametrized_crf_is_read_once(device, dtype):
+    crf, calls = nn.CRF(4, allowed_end=[True] * 4), []
+    register_parametrization(crf, "transitions", (identity := torch.nn.Identity()))
+    identity.register_forward_hook(lambda *_: calls.append(1))
+    crf(torch.randn(5, 3, 4), torch.zeros(5, 3, dtype=dtype))
+    assert calls == [1]
