@@ -21,6 +21,7 @@ from sparring._operator.modes import is_ordinary, is_plainly_trained
 from sparring._structure.checks import Lengths, checked_score, integers_beside, is_readable, lengths_beside
 
 _SIGNED = tuple(dtype for dtype in INTEGERS if dtype.is_signed)
+_READ_AS_GIVEN = (torch.int64, torch.int32)
 
 
 @takes_arrays
@@ -165,7 +166,7 @@ def _needs_no_conversion(scores: Any, *integers: Any) -> bool:
     if not (is_plainly_trained(scores) and scores.dim() == 3):
         return False
     for own, rank in zip(integers, (2, 1, 1), strict=True):
-        if not (is_ordinary(own) and own.dtype in INTEGERS[:2] and own.dim() == rank and own.is_cpu == scores.is_cpu):
+        if not (is_ordinary(own) and own.dtype in _READ_AS_GIVEN and own.dim() == rank and own.is_cpu == scores.is_cpu):
             return False
     return True
 

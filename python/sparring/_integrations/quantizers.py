@@ -103,9 +103,8 @@ class Float8Quantizer(_Deciding, FineGrainedFP8HfQuantizer):
         ours = {kind.__bases__[-1]: kind for kind in (Float8Experts, Float8Linear)}
         for layer in _our_experts(model).values() if self._has_bfloat16_scales else ():
             for name in [name for name in layer._parameters if name.endswith("scale_inv")]:
-                layer._parameters[name] = nn.Parameter(
-                    layer._parameters[name].to(torch.bfloat16)
-                )  # the load widened it
+                # The load widened it.
+                layer._parameters[name] = nn.Parameter(layer._parameters[name].to(torch.bfloat16))
         for layer in model.modules():
             for parameter in quantized_tensors(layer):
                 parameter.requires_grad_(False)

@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from sparring._matmul.operators import Matmul, Product
 from sparring._operator.checks import allows_tf32
 from sparring._operator.errors import call_typed
-from sparring._operator.modes import PLAIN_TYPES, hidden_from_dynamo, is_eager, is_ordinary
+from sparring._operator.modes import hidden_from_dynamo, is_eager, is_ordinary, is_plain_backward
 from sparring._operator.private import bare_apply, is_any_autocast_enabled
 from sparring._operator.registration import quick_operator
 from sparring._operator.semirings import LOG, REAL, SAMPLE, SEMIRINGS
@@ -71,7 +71,7 @@ class QuickMatmul(torch.autograd.Function):
         a, b, saved = ctx.saved_tensors
         want_a, want_b, _ = ctx.needs_input_grad
         semiring = ctx.semiring
-        if is_grad_enabled() or not is_eager() or type(grad) not in PLAIN_TYPES:
+        if not is_plain_backward(grad):
             return *_general_gradients(a, b, semiring, grad, want_a, want_b), None
         is_deterministic = semiring != LOG and torch.are_deterministic_algorithms_enabled()
         options = semiring | want_a << 4 | want_b << 5 | is_deterministic << 6

@@ -64,6 +64,11 @@ def is_plainly_trained(scores: Any) -> bool:
     return scores.dtype in (torch.float32, torch.float64)
 
 
+def is_plain_backward(grad: Tensor) -> bool:
+    """Whether nothing differentiates, transforms or records the backward pass that brings this gradient."""
+    return not is_grad_enabled() and is_eager() and type(grad) in PLAIN_TYPES
+
+
 def hidden_from_dynamo(function: _Function) -> _Function:
     """For a function that asks whether derivatives are wanted, which is only known once the transforms have run."""
     # Importing Dynamo takes seconds, so it is told once something else has imported it.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
-from sparring._operator.modes import PLAIN_TYPES, hidden_from_dynamo, is_eager
+from sparring._operator.modes import hidden_from_dynamo, is_plain_backward
 from sparring._operator.private import bare_apply
 
 
@@ -35,8 +35,8 @@ def quick_loss(described: Any, named: Any, gradients: Callable[..., tuple[Any, .
         kept, needed = ctx.saved_tensors, ctx.needs_input_grad
         if grad is None:
             return (None,) * len(needed)
-        is_watched = is_grad_enabled() or not is_eager() or type(grad) not in PLAIN_TYPES
-        found = (general_gradients if is_watched else gradients)(kept[:count], ctx.options, kept[count:], grad, needed)
+        rule = gradients if is_plain_backward(grad) else general_gradients
+        found = rule(kept[:count], ctx.options, kept[count:], grad, needed)
         return (*found, *[None] * (len(needed) - len(found)))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
